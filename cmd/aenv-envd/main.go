@@ -1,0 +1,43 @@
+// Command aenv-envd is a guest's init and daemon. It runs as /init in the
+// initramfs, so it must be built static.
+//
+// A guest's CPUs never change, so the runtime is told not to look for that.
+//
+//go:debug containermaxprocs=0
+//go:debug updatemaxprocs=0
+package main
+
+import (
+	"fmt"
+	"log"
+
+	"agentenv/envd"
+	"agentenv/envd/api"
+	"agentenv/envd/boot"
+)
+
+func main() {
+	log.SetFlags(0)
+	log.SetPrefix("envd: ")
+	log.Fatal(run())
+}
+
+func run() error {
+	boot.QuietCollector()
+	machine, err := boot.Start()
+	if err != nil {
+		return err
+	}
+	server, err := envd.Listen(envd.Config{
+		Machine:   machine,
+		Listen:    fmt.Sprintf(":%d", api.Port),
+		Host:      api.GatewayAddr,
+		Etc:       "/etc",
+		ToolsPath: boot.ToolsPath(),
+	})
+	if err != nil {
+		return err
+	}
+	log.Print("ready")
+	return server.Serve()
+}

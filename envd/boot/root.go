@@ -1,0 +1,131 @@
+package boot
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"log"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"agentenv/envd/api"
+)
+
+const newRoot = "/disk"
+
+// MountRoot makes the writable disk the root. A disk that does not mount
+// changes nothing; after that, further calls repeat the first one's result.
+func (m *Machine) MountRoot() error {
+	m.root.Lock()
+	defer m.root.Unlock()
+	if m.root.entered {
+		return m.root.err
+	}
+	if err := dropCachedBlocks(m.rootDisk); err != nil {
+		return err
+	}
+	// The options stop ext4 from zeroing inode tables and reading every block
+	// bitmap in the background, which each restored guest would repeat.
+	if err := mount(m.rootDisk, newRoot, "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"); err != nil {
+		return err
+	}
+	m.root.entered = true
+	warn(copyDirs(newRoot+"/run", "/run"))
+	if m.root.err = switchRoot(); m.root.err != nil {
+		return m.root.err
+	}
+	warn(errors.Join(sharedDir("/tmp"), showModules(), configureNames("/etc")))
+	return nil
+}
+
+// warn logs a failure that must not keep a user from a disk, such as a full one.
+func warn(err error) {
+	if err != nil {
+		log.Printf("prepare the root disk: %v", err)
+	}
+}
+
+// dropCachedBlocks forgets the zeros that the kernel read from the blank disk.
+func dropCachedBlocks(disk string) error {
+	f, err := os.Open(disk)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return os.NewSyscallError("BLKFLSBUF", unix.IoctlSetInt(int(f.Fd()), unix.BLKFLSBUF, 0))
+}
+
+// switchRoot enters newRoot and takes the kernel's filesystems along. They are
+// moved by descriptor, afterwards, so that the image's symlinks resolve in the image.
+func switchRoot() error {
+	var trees []*os.File
+	for _, dir := range []string{"/proc", "/sys", "/dev", "/run"} {
+		tree, err := os.Open(dir)
+		if err != nil {
+			return err
+		}
+		defer tree.Close()
+		trees = append(trees, tree)
+	}
+	if err := os.Chdir(newRoot); err != nil {
+		return err
+	}
+	if err := unix.Mount(".", "/", "", unix.MS_MOVE, ""); err != nil {
+		return fmt.Errorf("move the root mount: %w", err)
+	}
+	if err := unix.Chroot("."); err != nil {
+		return os.NewSyscallError("chroot", err)
+	}
+	for _, tree := range trees {
+		if err := os.MkdirAll(tree.Name(), 0o755); err != nil {
+			return err
+		}
+		err := unix.MoveMount(int(tree.Fd()), "", unix.AT_FDCWD, tree.Name(), unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
+		if err != nil {
+			return fmt.Errorf("move %s: %w", tree.Name(), err)
+		}
+	}
+	return nil
+}
+
+// copyDirs repeats the directories under from, with their owners and modes,
+// under to. Container images count on those in /run, which a tmpfs hides.
+func copyDirs(from, to string) error {
+	return filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		if err != nil || path == from || !entry.IsDir() {
+			return err
+		}
+		info, err := entry.Info()
+		if err != nil {
+			return err
+		}
+		target := to + path[len(from):]
+		if err := os.Mkdir(target, 0o700); errors.Is(err, fs.ErrExist) {
+			return fs.SkipDir
+		} else if err != nil {
+			return err
+		}
+		stat := info.Sys().(*syscall.Stat_t)
+		return errors.Join(os.Chown(target, int(stat.Uid), int(stat.Gid)), os.Chmod(target, info.Mode()))
+	})
+}
+
+// showModules puts the tools drive's modules where the image's own modprobe
+// looks. A disk with no /lib is left alone: a layer may yet make that a symlink.
+func showModules() error {
+	if _, err := os.Stat("/lib"); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	var uts unix.Utsname
+	if err := unix.Uname(&uts); err != nil {
+		return os.NewSyscallError("uname", err)
+	}
+	release := unix.ByteSliceToString(uts.Release[:])
+	return mount(filepath.Join(toolsDir, api.ToolsModules, release), "/lib/modules/"+release, "", unix.MS_BIND, "")
+}

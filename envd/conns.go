@@ -1,0 +1,98 @@
+package envd
+
+import (
+	"context"
+	"net"
+	"net/http"
+	"net/netip"
+	"sync"
+)
+
+// hostConns knows the open connections that came from the host.
+type hostConns struct {
+	mu       sync.Mutex
+	accepted uint64
+	open     map[*hostConn]struct{}
+}
+
+// hostConn is a connection from the host. It leaves its set when it is closed,
+// which covers a hijacked one too.
+type hostConn struct {
+	*net.TCPConn
+	set    *hostConns
+	serial uint64
+	// ctx ends with the connection. net/http notices a close only when it reads,
+	// which a handler that is blocked on something else never lets it do.
+	ctx    context.Context
+	cancel context.CancelFunc
+}
+
+func (s *hostConns) add(tcp *net.TCPConn) *hostConn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.accepted++
+	c := &hostConn{TCPConn: tcp, set: s, serial: s.accepted}
+	c.ctx, c.cancel = context.WithCancel(context.WithValue(context.Background(), hostConnKey{}, c))
+	s.open[c] = struct{}{}
+	return c
+}
+
+func (c *hostConn) Close() error {
+	c.set.mu.Lock()
+	delete(c.set.open, c)
+	c.set.mu.Unlock()
+	// Closing comes first, so that a cancelled handler cannot send a last word.
+	defer c.cancel()
+	return c.TCPConn.Close()
+}
+
+// abortBefore resets every connection that is older than live. A newer one
+// cannot predate the restore, since live does not.
+func (s *hostConns) abortBefore(live *hostConn) {
+	var stale []*hostConn
+	s.mu.Lock()
+	for c := range s.open {
+		if c.serial < live.serial {
+			stale = append(stale, c)
+		}
+	}
+	s.mu.Unlock()
+	for _, c := range stale {
+		_ = c.SetLinger(0) // fails only if it is closed already
+		c.Close()
+	}
+}
+
+type hostConnKey struct{}
+
+// connContext is the parent of the contexts of a connection's requests.
+func connContext(ctx context.Context, c net.Conn) context.Context {
+	if host, ok := c.(*hostConn); ok {
+		return host.ctx
+	}
+	return ctx
+}
+
+// hostConnOf returns r's connection, or nil if it did not come from the host.
+func hostConnOf(r *http.Request) *hostConn {
+	c, _ := r.Context().Value(hostConnKey{}).(*hostConn)
+	return c
+}
+
+// hostListener enters the connections from host in conns.
+type hostListener struct {
+	*net.TCPListener
+	host  netip.Addr
+	conns *hostConns
+}
+
+func (l hostListener) Accept() (net.Conn, error) {
+	c, err := l.AcceptTCP()
+	if err != nil {
+		return nil, err
+	}
+	if peer, ok := c.RemoteAddr().(*net.TCPAddr); ok && peer.AddrPort().Addr().Unmap() == l.host {
+		return l.conns.add(c), nil
+	}
+	return c, nil
+}

@@ -1,0 +1,5 @@
+package envd
+
+func (s *Server) addRoutes() {
+	s.routes.HandleFunc("/", notFound)
+}
