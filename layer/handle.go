@@ -1,0 +1,95 @@
+package layer
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"sync"
+)
+
+var errHandleClosed = fmt.Errorf("layer: %w", fs.ErrClosed)
+
+// Handle is a Layer whose backing can be swapped for an equal one while it is
+// being read, such as a staged layer for its packed copy.
+type Handle struct {
+	size    int64
+	extents []Extent
+
+	swapping sync.Mutex // held until the old backing is closed, so that Close outlasts a Replace
+
+	mu      sync.RWMutex // never held across a read
+	current *backing     // nil once closed
+}
+
+type backing struct {
+	layer  Layer
+	closer io.Closer
+	reads  sync.WaitGroup
+}
+
+// NewHandle returns a handle that reads l and owns c, which may be nil.
+func NewHandle(l Layer, c io.Closer) *Handle {
+	return &Handle{size: l.Size(), extents: l.Extents(), current: &backing{layer: l, closer: c}}
+}
+
+// Size is that of the first backing.
+func (h *Handle) Size() int64 { return h.size }
+
+// Extents are those of the first backing.
+func (h *Handle) Extents() []Extent { return h.extents }
+
+// ReadAt reads the current backing. After Close its error wraps fs.ErrClosed.
+func (h *Handle) ReadAt(p []byte, off int64) (int, error) {
+	h.mu.RLock()
+	b := h.current
+	if b == nil {
+		h.mu.RUnlock()
+		return 0, errHandleClosed
+	}
+	b.reads.Add(1)
+	h.mu.RUnlock()
+	defer b.reads.Done()
+	return b.layer.ReadAt(p, off)
+}
+
+// Replace sends new reads to l, which must hold the same bytes, then waits for
+// the reads of the old backing and closes it. It owns c, which may be nil,
+// whatever happens: if the handle is closed or l has another size, it closes c.
+func (h *Handle) Replace(l Layer, c io.Closer) error {
+	h.swapping.Lock()
+	defer h.swapping.Unlock()
+	next := &backing{layer: l, closer: c}
+	if h.current == nil {
+		return errors.Join(errHandleClosed, next.retire())
+	}
+	if l.Size() != h.size {
+		return errors.Join(fmt.Errorf("replace a layer of %d bytes with one of %d", h.size, l.Size()), next.retire())
+	}
+	return h.swap(next).retire()
+}
+
+// Close waits for reads in flight and closes the backing. Closing again does nothing.
+func (h *Handle) Close() error {
+	h.swapping.Lock()
+	defer h.swapping.Unlock()
+	if h.current == nil {
+		return nil
+	}
+	return h.swap(nil).retire()
+}
+
+func (h *Handle) swap(next *backing) (old *backing) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	old, h.current = h.current, next
+	return old
+}
+
+func (b *backing) retire() error {
+	b.reads.Wait()
+	if b.closer == nil {
+		return nil
+	}
+	return b.closer.Close()
+}
