@@ -25,8 +25,8 @@ const (
 
 	maxZero = 1 << 30 // bytes in one discard or write of zeros
 
-	// How long a delete waits for the device's last user, on kernels where it must.
-	deletePatience = 100 * time.Millisecond
+	// How soon a delete is interrupted, on kernels where it waits.
+	deletePatience = 5 * time.Millisecond
 
 	// ENOTSUPP, the kernel's internal code, which older drivers let out.
 	errNotSupported = unix.Errno(524)
