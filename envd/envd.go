@@ -68,7 +68,7 @@ func Listen(cfg Config) (*Server, error) {
 	s.conns.open = map[*hostConn]struct{}{}
 	s.listener = hostListener{TCPListener: l.(*net.TCPListener), host: cfg.Host, conns: &s.conns}
 	s.http.Handler, s.http.ConnContext = http.HandlerFunc(s.dispatch), connContext
-	s.addRoutes()
+	s.addRoutes(cfg.ToolsPath)
 	return s, nil
 }
 
@@ -77,6 +77,9 @@ func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
 // Serve answers requests until Close.
 func (s *Server) Serve() error { return s.http.Serve(s.listener) }
+
+// Close drops the port and the connections that are being served. Commands run on.
+func (s *Server) Close() error { return s.http.Close() }
 
 func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) {
 	if control := s.control(r); control != nil {
