@@ -13,6 +13,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
+	"github.com/google/nftables/xt"
 	"golang.org/x/sys/unix"
 )
 
@@ -109,7 +110,15 @@ func deleteExemptions(cidr netip.Prefix) error {
 	return nil
 }
 
+// comment reads a rule's comment, which iptables-restore turns into a match.
 func comment(r *nftables.Rule) string {
+	for _, e := range r.Exprs {
+		if match, ok := e.(*expr.Match); ok {
+			if text, ok := match.Info.(*xt.Comment); ok {
+				return string(*text)
+			}
+		}
+	}
 	text, _ := userdata.GetString(r.UserData, userdata.TypeComment)
 	return text
 }

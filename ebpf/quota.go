@@ -51,7 +51,7 @@ func (l quotaListener) Accept() (net.Conn, error) {
 			return nil, err
 		}
 		if sandbox := addrPortOf(conn.RemoteAddr()).Addr(); l.quota.take(sandbox) {
-			return quotaConn{conn, sync.OnceFunc(func() { l.quota.give(sandbox) })}, nil
+			return &quotaConn{conn, sync.OnceFunc(func() { l.quota.give(sandbox) })}, nil
 		}
 		_ = conn.Close() // nothing was written
 	}
@@ -63,14 +63,14 @@ type quotaConn struct {
 }
 
 // Write has a deadline, so that a guest that does not read cannot keep its share.
-func (c quotaConn) Write(p []byte) (int, error) {
+func (c *quotaConn) Write(p []byte) (int, error) {
 	if err := c.SetWriteDeadline(time.Now().Add(dnsTimeout)); err != nil {
 		return 0, err
 	}
 	return c.Conn.Write(p)
 }
 
-func (c quotaConn) Close() error {
+func (c *quotaConn) Close() error {
 	c.give()
 	return c.Conn.Close()
 }

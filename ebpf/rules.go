@@ -21,7 +21,7 @@ const (
 	sourceOffset      = 12 // in the IP header
 	destinationOffset = 16
 
-	tcpSYN = 0x02
+	flagSYN, flagRST = 0x02, 0x04
 
 	statusDNAT = 1 << 5 // IPS_DST_NAT
 )
@@ -44,6 +44,10 @@ var (
 	tcp         = meta(expr.MetaKeyL4PROTO, is, []byte{unix.IPPROTO_TCP})
 	udp         = meta(expr.MetaKeyL4PROTO, is, []byte{unix.IPPROTO_UDP})
 	notLoopback = meta(expr.MetaKeyIIF, isNot, native(1))
+
+	opening   = tcpFlags(flagSYN, flagSYN)
+	midstream = tcpFlags(flagSYN|flagRST, 0)
+	resetting = tcpFlags(flagSYN|flagRST, flagRST)
 
 	known      = conntrack(expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)
 	invalid    = conntrack(expr.CtKeySTATE, expr.CtStateBitINVALID)
@@ -79,7 +83,7 @@ func toPort(port uint16) clause {
 	return clause{load(expr.PayloadBaseTransportHeader, 2, 2), compare(is, wirePort(port))}
 }
 
-// synFlag matches TCP segments by whether they have SYN set.
-func synFlag(op expr.CmpOp) clause {
-	return rule(tcp, clause{load(expr.PayloadBaseTransportHeader, 13, 1), mask([]byte{tcpSYN}), compare(op, []byte{tcpSYN})})
+// tcpFlags matches the segments that have, of the flags in among, just those in set.
+func tcpFlags(among, set byte) clause {
+	return rule(tcp, clause{load(expr.PayloadBaseTransportHeader, 13, 1), mask([]byte{among}), compare(is, []byte{set})})
 }

@@ -41,7 +41,7 @@ func chains(cidr netip.Prefix, dns dnsPorts) []chain {
 			rule(fromElsewhere, notLoopback, fromRange, drop),
 			rule(fromElsewhere, notLoopback, toRange, drop),
 		}},
-		// These two run before other firewalls, whose silent drops would make a guest wait.
+		// These run before other firewalls, whose silent drops would make a guest wait.
 		{filter("input", nftables.ChainHookInput, nftables.ChainPriorityMangle), [][]expr.Any{
 			rule(known, accept),
 			rule(fromElsewhere, toGateway, prohibit),
@@ -50,13 +50,14 @@ func chains(cidr netip.Prefix, dns dnsPorts) []chain {
 			rule(toGateway, tcp, toPort(dns.tcp), accept),
 			// Conntrack may misjudge a segment of a live connection. The node's TCP
 			// knows better, and answers with a reset if it has no such connection.
-			rule(toGateway, invalid, synFlag(isNot), accept),
+			rule(toGateway, invalid, midstream, accept),
+			rule(toGateway, invalid, resetting, accept),
 			rule(tcp, reset),
 			rule(prohibit),
 		}},
 		{filter("forward", nftables.ChainHookForward, nftables.ChainPriorityMangle), [][]expr.Any{
 			// A smaller uplink often loses large packets without sending ICMP.
-			rule(fromSandbox, synFlag(is), clampMSS),
+			rule(fromSandbox, opening, clampMSS),
 			rule(toSandbox, known, accept),
 			rule(toSandbox, drop),
 			rule(fromElsewhere, accept),
@@ -65,6 +66,12 @@ func chains(cidr netip.Prefix, dns dnsPorts) []chain {
 			rule(redirected, prohibit),
 			// Masquerading would skip it, and it would leave with a sandbox's address.
 			rule(invalid, drop),
+		}},
+		// A socket of the node may still be retransmitting to an address's last owner.
+		{filter("output", nftables.ChainHookOutput, nftables.ChainPriorityMangle), [][]expr.Any{
+			rule(toSandbox, known, accept),
+			rule(toSandbox, midstream, invalid, drop),
+			rule(toSandbox, midstream, reset),
 		}},
 		{nftables.Chain{
 			Name: "postrouting", Type: nftables.ChainTypeNAT,
