@@ -2,6 +2,7 @@ package guest
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -37,30 +38,39 @@ func newApt(ctx context.Context, d distro.Distro, root string, progress io.Write
 	if err != nil {
 		return nil, err
 	}
-	config := filepath.Join(root, "bootstrap.conf")
+	cmd, err := aptIn(root)
+	if err != nil {
+		return nil, err
+	}
 	a := &apt{
 		distro:  d,
 		archive: archive,
 		sources: filepath.Join(root, "etc/apt/sources.list"),
 		options: filepath.Join(root, "etc/apt/apt.conf"),
-		cmd:     run.Cmd{Env: []string{"APT_CONFIG=" + config}},
+		cmd:     cmd,
 	}
-	for _, dir := range []string{"etc/apt/apt.conf.d", "etc/apt/preferences.d", "var/lib/apt/lists/partial", "var/cache/apt/archives/partial"} {
-		if err := os.MkdirAll(filepath.Join(root, dir), 0o700); err != nil {
-			return nil, err
-		}
-	}
-	for path, text := range map[string]string{
-		config:    "Dir \"" + root + "\";\nDir::State::status \"/dev/null\";\n",
-		a.sources: sources,
-		a.options: transportOptions(string(dump)),
-	} {
-		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
-			return nil, err
-		}
+	err = errors.Join(
+		os.WriteFile(a.sources, []byte(sources), 0o600),
+		os.WriteFile(a.options, []byte(transportOptions(string(dump))), 0o600))
+	if err != nil {
+		return nil, err
 	}
 	fmt.Fprintf(progress, "Reading the package lists of %s\n", d)
 	return a, a.cmd.Run(ctx, "apt-get", "-q", "--error-on=any", "update")
+}
+
+// aptIn returns how to run an apt that keeps its settings and state under root.
+func aptIn(root string) (run.Cmd, error) {
+	for _, dir := range []string{
+		"etc/apt/apt.conf.d", "etc/apt/preferences.d", "var/lib/apt/lists/partial", "var/cache/apt/archives/partial",
+	} {
+		if err := os.MkdirAll(filepath.Join(root, dir), 0o700); err != nil {
+			return run.Cmd{}, err
+		}
+	}
+	config := filepath.Join(root, "root.conf")
+	text := "Dir \"" + root + "\";\nDir::State::status \"/dev/null\";\n"
+	return run.Cmd{Env: []string{"APT_CONFIG=" + config}}, os.WriteFile(config, []byte(text), 0o600)
 }
 
 // hostSources returns the host's mirrors of its distribution as a sources.list.

@@ -43,7 +43,7 @@ END
 cp /etc/skel/.profile /root/.profile
 rm -f /etc/skel/.bash_logout /etc/profile.d/01-locale-fix.sh
 
-useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash user
+useradd --uid 1000 --user-group --create-home --shell /bin/bash user
 # Without !fqdn, sudo would look up the sandbox's name on every call.
 printf 'Defaults !fqdn\nuser ALL=(ALL:ALL) NOPASSWD: ALL\n' >/etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user

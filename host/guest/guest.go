@@ -80,6 +80,10 @@ func Load(dir, envdPath string) (_ Assets, err error) {
 	}
 	d, err := files.Lock(context.Background(), dir, io.Discard)
 	if err != nil {
+		// A read-only directory serves as long as envd's content is one it knows.
+		if m.adoptEnvd(envdPath) == nil && m.hasInitramfs(envdPath) {
+			return m.assets(), nil
+		}
 		return Assets{}, fmt.Errorf("make an initramfs for this envd: %w", err)
 	}
 	defer func() { err = errors.Join(err, d.Close()) }()

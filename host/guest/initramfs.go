@@ -115,34 +115,40 @@ func (m *manifest) hasInitramfs(envdPath string) bool {
 	return err == nil && m.Boot.Recipe == recipe && files.Exists(m.assets().Initramfs)
 }
 
-// refreshInitramfs makes m name an initramfs of this envd, and commits m. The
-// fingerprint depends on envd's content alone, so a fresh copy changes nothing.
-func (m *manifest) refreshInitramfs(d *files.Dir, envdPath string) error {
-	if m.hasInitramfs(envdPath) {
-		return nil
-	}
+// adoptEnvd makes m name the initramfs of this envd, which may not exist yet.
+// The name depends on envd's content alone, so a fresh copy changes nothing.
+func (m *manifest) adoptEnvd(envdPath string) error {
 	recipe, err := m.bootRecipe(envdPath)
 	if err != nil {
 		return err
 	}
-	draft := filepath.Join(d.Scratch, "initramfs")
-	err = files.Create(draft, 0o644, func(w io.Writer) error {
-		return WriteInitramfs(w, m.assets(), envdPath, bootModules...)
-	})
+	content, err := fingerprintFile(envdPath)
+	m.Boot = part{ID: fingerprint(initramfsRecipe, bootModules, m.Kernel.ID, content), Recipe: recipe}
+	return err
+}
+
+// refreshInitramfs makes the initramfs of this envd if need be, and commits m.
+func (m *manifest) refreshInitramfs(d *files.Dir, envdPath string) error {
+	if m.hasInitramfs(envdPath) {
+		return nil
+	}
+	if err := m.adoptEnvd(envdPath); err != nil {
+		return err
+	}
+	err := os.Chtimes(m.assets().Initramfs, time.Time{}, time.Now()) // sweep spares the latest
+	if errors.Is(err, fs.ErrNotExist) {
+		err = d.Write(initramfsName(m.Boot.ID), func(w io.Writer) error {
+			if err := WriteInitramfs(w, m.assets(), envdPath, bootModules...); err != nil {
+				return err
+			}
+			if now, _ := m.bootRecipe(envdPath); now != m.Boot.Recipe {
+				return fmt.Errorf("%s changed while it was read", envdPath)
+			}
+			return nil
+		})
+	}
 	if err != nil {
 		return fmt.Errorf("make the guest's initramfs: %w", err)
-	}
-	content, err := fingerprintFile(draft)
-	if err != nil {
-		return err
-	}
-	m.Boot = part{ID: fingerprint(m.Kernel.ID, content), Recipe: recipe}
-	err = os.Chtimes(m.assets().Initramfs, time.Time{}, time.Now()) // sweep spares the latest
-	if errors.Is(err, fs.ErrNotExist) {
-		err = d.Publish(draft, initramfsName(m.Boot.ID))
-	}
-	if err != nil {
-		return err
 	}
 	return m.write(d)
 }

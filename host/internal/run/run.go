@@ -103,6 +103,8 @@ func (c Cmd) run(ctx context.Context, stdout, stderr io.Writer, name string, arg
 	case c.Contain && errors.Is(err, unix.EPERM):
 		c.Contain = false
 		return c.run(ctx, stdout, stderr, name, args)
+	case c.Contain && errors.Is(err, unix.EINVAL):
+		return fmt.Errorf("%w (in a chroot, / must be a mount point)", err)
 	}
 	return err
 }
