@@ -51,6 +51,9 @@ func (z *zWriter) Write(p []byte) (int, error) {
 	}
 	for rest := p; len(rest) > 0; {
 		b := &z.ring[z.next]
+		if b.plain == nil {
+			b.plain = make([]byte, 0, batchSize)
+		}
 		n := min(len(rest), batchSize-len(b.plain))
 		b.plain, rest = append(b.plain, rest[:n]...), rest[n:]
 		if len(b.plain) < batchSize {
