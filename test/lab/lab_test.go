@@ -53,6 +53,8 @@ func machineLab(t *testing.T, args ...string) *exec.Cmd {
 	switch {
 	case testing.Short():
 		t.Skip("boots a machine")
+	case os.Getenv("AENV_LAB") != "":
+		t.Skip("a machine emulated in the lab would be too slow")
 	case os.Getenv("AENV_GUEST_DIR") == "" || os.Geteuid() != 0:
 		t.Skipf("%s needs root and AENV_GUEST_DIR", t.Name())
 	}

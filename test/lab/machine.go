@@ -23,6 +23,10 @@ import (
 // come and go, so it then dies of "Oops: int3".
 const accelerator = "tcg,thread=single,tb-size=512"
 
+// cpuModel has SVM with nested paging. It hides fast string operations, which
+// would have the kernel copy and clear pages one emulated byte at a time.
+const cpuModel = "max,la57=off,erms=off,fsrm=off"
+
 // machine is QEMU and its file server. All that they print goes to console.
 type machine struct {
 	control, input *wire.Conn
@@ -145,7 +149,7 @@ func (m *machine) startQEMU(opts options, kernel string, initramfs, scratch, sha
 	cmd.Args = append(cmd.Args,
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-M", "q35,memory-backend=ram,sata=off,smbus=off,i8042=off", "-accel", accelerator,
-		"-cpu", "max,la57=off", "-smp", strconv.Itoa(opts.cpus), "-m", strconv.Itoa(opts.memory),
+		"-cpu", cpuModel, "-smp", strconv.Itoa(opts.cpus), "-m", strconv.Itoa(opts.memory),
 		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,share=on,size=%dM", opts.memory),
 		"-kernel", kernel, "-initrd", fdPath(inherit(cmd, initramfs)), "-append", kernelArgs(),
 		"-drive", "if=virtio,format=raw,cache=unsafe,discard=unmap,file.locking=off,file="+fdPath(inherit(cmd, scratch)),

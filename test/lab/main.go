@@ -1,6 +1,6 @@
 // Command lab runs a command where KVM and ublk work, on a host that has neither:
 //
-//	lab [-cpus N] [-memory MiB] [-timeout D] [COMMAND ARGS...]
+//	lab [-cpus N] [-memory MiB] [-timeout D] [-emulate] [COMMAND ARGS...]
 //	go test -exec /path/to/lab ./ublk
 //
 // The command runs as root in an emulated machine with AMD's virtualization
@@ -9,10 +9,11 @@
 // sees the host's files at the same paths, except under /run, /dev, /proc and /sys.
 // What it writes, there or in its own TMPDIR, goes to a disk that is thrown away.
 // With no command, lab runs a shell. Where the host has KVM and ublk itself, lab
-// becomes the command instead, and then isolates nothing and ignores its flags.
+// becomes the command instead, and then isolates nothing and has no timeout.
 //
-// The exit status is the command's, or 124 after the timeout, 125 if the lab failed
-// and 127 if there is no such command. The first two print the end of the console.
+// The exit status is the command's, or 124 after the timeout, 125 if the lab failed,
+// 126 if the command cannot start and 127 if there is none by that name. A timeout
+// or a failure of the machine prints the end of the console.
 //
 // The lab has no named files or sockets, and the kernel kills its processes when
 // it ends, so even SIGKILL leaves nothing behind. The binary is its own init.

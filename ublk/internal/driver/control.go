@@ -23,7 +23,8 @@ const ControlPath = "/dev/ublk-control"
 const (
 	classDir = "/sys/class/ublk-char"
 
-	maxZero = 1 << 30 // bytes in one discard or write of zeros
+	// Bytes in one discard or write of zeros. Older kernels count them in 32 bits.
+	maxZero = 1 << 30
 
 	// How soon a delete is interrupted, on kernels where it waits.
 	deletePatience = 5 * time.Millisecond
