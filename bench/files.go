@@ -1,0 +1,55 @@
+package bench
+
+import (
+	"errors"
+	"io"
+	"os"
+
+	"agentenv/layer"
+	"agentenv/repo"
+)
+
+// flatten writes a stack of committed layers as one sparse file.
+func flatten(r *repo.Repo, names []string, size int64, path string) error {
+	layers := make([]layer.Layer, len(names))
+	for i, name := range names {
+		object, err := r.Get(repo.Layers, name)
+		if err != nil {
+			return err
+		}
+		defer object.Close()
+		if layers[i], err = layer.Open(object, object.Size); err != nil {
+			return err
+		}
+	}
+	return writeSparse(layer.NewStack(size, layers...), path)
+}
+
+func copySparse(from, to string) error {
+	f, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	l, err := layer.OpenSparse(f)
+	if err != nil {
+		return err
+	}
+	return writeSparse(l, to)
+}
+
+// writeSparse makes a file that any uid may use. Its directory keeps others out.
+func writeSparse(l layer.Layer, path string) error {
+	f, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	err = errors.Join(f.Chmod(0o666), f.Truncate(l.Size()))
+	buf := make([]byte, 1<<20)
+	for _, e := range l.Extents() {
+		if err == nil && !e.Zero {
+			_, err = io.CopyBuffer(io.NewOffsetWriter(f, e.Offset), io.NewSectionReader(l, e.Offset, e.Length), buf)
+		}
+	}
+	return errors.Join(err, f.Close())
+}

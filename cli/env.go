@@ -1,0 +1,104 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/internal/fsutil"
+	"agentenv/internal/ident"
+)
+
+func envCommand(s *settings) *cobra.Command {
+	return &cobra.Command{
+		Use:   "env",
+		Short: "Print the lines that point the E2B SDKs at this server",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			key, err := loadKey(s.home)
+			if errors.Is(err, fs.ErrPermission) {
+				return fmt.Errorf("%w: run this with sudo", err)
+			}
+			if err != nil {
+				return err
+			}
+			address := s.listen
+			if running, err := os.ReadFile(addressPath(s.home)); err == nil {
+				address = string(running)
+			}
+			return printExports(cmd.OutOrStdout(), address, key)
+		},
+	}
+}
+
+// addressPath holds a running server's address, which a flag may have chosen.
+func addressPath(home string) string { return filepath.Join(home, "run", "address") }
+
+func localURL(address string) string {
+	name, port, _ := net.SplitHostPort(address) // settings.check or a listener vouches for it
+	if name == "" || net.ParseIP(name).IsUnspecified() {
+		name = "127.0.0.1"
+	}
+	return "http://" + net.JoinHostPort(name, port)
+}
+
+// printExports sets every URL that the SDKs have, since each defaults to E2B's own hosts.
+func printExports(w io.Writer, address, key string) error {
+	url := shellWord(localURL(address))
+	_, err := fmt.Fprintf(w, "export E2B_API_URL=%s\nexport E2B_SANDBOX_URL=%[1]s\nexport E2B_VOLUME_API_URL=%[1]s\nexport E2B_API_KEY=%s\n", url, key)
+	return err
+}
+
+var plainWord = regexp.MustCompile(`^[A-Za-z0-9:/._-]+$`)
+
+func shellWord(text string) string {
+	if plainWord.MatchString(text) {
+		return text
+	}
+	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
+}
+
+var validKey = regexp.MustCompile(`^e2b_[0-9a-f]{32,}$`)
+
+// loadKey returns the API key, which whoever asks first makes.
+func loadKey(home string) (string, error) {
+	path := filepath.Join(home, "api-key")
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = makeKey(path); err == nil {
+			data, err = os.ReadFile(path)
+		}
+	}
+	if err != nil {
+		return "", err
+	}
+	key := strings.TrimSpace(decodeText(data))
+	if !validKey.MatchString(key) {
+		return "", fmt.Errorf("%s must hold e2b_ and at least 32 lower-case hex digits; delete it to get a new key", path)
+	}
+	return key, nil
+}
+
+// makeKey links the key into place, so that of two at once one wins.
+func makeKey(path string) error {
+	home, draft := filepath.Dir(path), path+"."+ident.New()
+	if err := os.MkdirAll(home, 0o755); err != nil {
+		return err
+	}
+	if err := fsutil.Replace(draft, home, 0o600, fsutil.Bytes([]byte("e2b_"+ident.Secret()+"\n"))); err != nil {
+		return err
+	}
+	err := os.Link(draft, path)
+	if errors.Is(err, fs.ErrExist) {
+		err = nil
+	}
+	return errors.Join(err, os.Remove(draft), fsutil.SyncDir(home))
+}

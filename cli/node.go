@@ -1,0 +1,196 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"agentenv/ebpf"
+	"agentenv/host/guest"
+	"agentenv/httpapi"
+	"agentenv/internal/e2b"
+	"agentenv/internal/fsutil"
+	"agentenv/internal/undo"
+	"agentenv/proxy"
+	"agentenv/sandbox"
+	"agentenv/sandbox/machine"
+	"agentenv/snapshot"
+	"agentenv/storage"
+	"agentenv/template"
+	"agentenv/vmm"
+)
+
+// node is a running server. Each step of its start adds the matching step of its stop.
+type node struct {
+	*settings
+	teardown undo.Stack
+
+	key, address string
+	listener     *net.TCPListener
+	assets       guest.Assets
+	records      *sandbox.Records
+	storage      *storage.Client
+	links        *ebpf.Network
+	snapshots    *snapshot.Store
+	candidates   []candidate
+	driver       vmm.Driver
+	runtime      *machine.Runtime
+	templates    *template.Catalog
+	sandboxes    *sandbox.Manager
+}
+
+func startNode(ctx context.Context, s *settings) (_ *node, err error) {
+	n := &node{settings: s}
+	defer n.teardown.OnError(&err)
+	for _, step := range []func(context.Context) error{
+		n.claimHome,
+		n.bind, // early, since a port in use is the likeliest failure
+		n.findGuest,
+		n.findVMMs,
+		n.openStorage,
+		n.openNetwork,
+		n.openState,
+		n.chooseVMM,
+		n.serve,
+	} {
+		if err := step(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return n, nil
+}
+
+func (n *node) stop() error { return n.teardown.Run() }
+
+func (n *node) client() *e2b.Client { return e2b.NewClient(localURL(n.address), n.key) }
+
+func (n *node) claimHome(context.Context) (err error) {
+	if os.Geteuid() != 0 {
+		return errors.New("the server needs root: run it with sudo")
+	}
+	if err := os.MkdirAll(n.home, 0o755); err != nil {
+		return err
+	}
+	lock, err := fsutil.Lock(filepath.Join(n.home, "lock"))
+	if errors.Is(err, fsutil.ErrLocked) {
+		return fmt.Errorf("another server is using %s", n.home)
+	}
+	if err != nil {
+		return err
+	}
+	n.teardown.Push(lock.Close)
+	if n.key, err = loadKey(n.home); err != nil {
+		return err
+	}
+	if n.records, err = sandbox.OpenRecords(filepath.Join(n.home, "sandboxes.db")); err != nil {
+		return err
+	}
+	n.teardown.Push(n.records.Close)
+	return nil
+}
+
+func (n *node) bind(context.Context) error {
+	l, err := net.Listen("tcp", n.listen)
+	if err != nil {
+		return fmt.Errorf("%w; --listen chooses another address", err)
+	}
+	n.listener, n.address = l.(*net.TCPListener), l.Addr().String()
+	n.teardown.Do(func() { l.Close() })
+	path := addressPath(n.home)
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	n.teardown.Push(func() error { return fsutil.Remove(path) })
+	return fsutil.Replace(path, filepath.Dir(path), 0o600, fsutil.Bytes([]byte(n.address)))
+}
+
+func (n *node) findGuest(context.Context) error {
+	envd, err := envdPath()
+	if err == nil {
+		n.assets, err = guest.Load(n.guestDir, envd)
+	}
+	return err
+}
+
+func (n *node) openStorage(ctx context.Context) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	var system unix.Sysinfo_t
+	if err := unix.Sysinfo(&system); err != nil {
+		return err
+	}
+	n.storage, err = storage.Start(ctx, storage.Config{
+		Dirs: storage.Dirs(n.home), Frontend: n.disk, Command: []string{self, storageCommandName},
+		StagingBytes: cmp.Or(int64(n.stagingMB)<<20, int64(system.Totalram)*int64(system.Unit)/2),
+	})
+	if err != nil {
+		return err
+	}
+	n.teardown.Push(n.storage.Close)
+	if status := n.storage.Status(); status.Frontend == storage.FrontendUblk {
+		slog.Info("disks are served by ublk")
+	} else {
+		slog.Info("disks are served by FUSE", "why", status.Reason)
+	}
+	return nil
+}
+
+func (n *node) openNetwork(context.Context) (err error) {
+	if n.links, err = ebpf.Open(ebpf.Config{CIDR: n.network, Resolvers: n.resolvers}); err != nil {
+		return err
+	}
+	n.teardown.Push(n.links.Close)
+	return nil
+}
+
+// openState has templates and sandboxes take their holds before the sweep of what has none.
+func (n *node) openState(context.Context) (err error) {
+	n.snapshots, err = snapshot.Open(snapshot.Config{
+		Repo: n.storage.Repo(), Layers: n.storage, Staged: n.storage.Dirs().Staged(), Node: n.records.Node(),
+	})
+	if err != nil {
+		return err
+	}
+	n.teardown.Push(n.snapshots.Close)
+	n.runtime = machine.NewRuntime(n.storage, n.links, n.snapshots, n.drivers()...)
+	n.teardown.Do(n.runtime.Wait)
+	if n.templates, err = template.Open(n.storage.Repo(), n.snapshots); err != nil {
+		return err
+	}
+	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime); err != nil {
+		return err
+	}
+	n.teardown.Push(n.sandboxes.Close)
+	return n.snapshots.Sweep()
+}
+
+func (n *node) serve(context.Context) error {
+	n.sandboxes.ResumeSuspended()
+	waits, endWaits := context.WithCancel(context.Background())
+	api := httpapi.New(waits, httpapi.Config{
+		Sandboxes: n.sandboxes, Templates: n.templates, Key: n.key, Node: n.records.Node(), AutoPause: n.autoPause,
+		Domain: cmp.Or(n.domain, fmt.Sprintf("localhost:%d", n.listener.Addr().(*net.TCPAddr).Port)),
+	})
+	server, accepting := proxy.New(n.sandboxes, api, n.key), make(chan struct{})
+	go func() {
+		defer close(accepting)
+		server.Serve(n.listener)
+	}()
+	n.teardown.Do(func() {
+		n.listener.Close()
+		<-accepting
+		endWaits()
+		server.Close()
+	})
+	slog.Info("serving", "url", localURL(n.address))
+	return nil
+}

@@ -1,0 +1,62 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/internal/e2b"
+	"agentenv/template"
+)
+
+func serveCommand(s *settings) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the server",
+		Long:  "Run the server. Stopping it pauses the running sandboxes, and the next start resumes them.",
+		Args:  cobra.NoArgs,
+	}
+	prove := cmd.Flags().Bool("prove", false, "once serving, run a command in one sandbox and print the lines to export")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		ctx := cmd.Context()
+		n, err := startNode(ctx, s)
+		if err != nil {
+			return err
+		}
+		defer func() {
+			slog.Info("stopping: pausing sandboxes and waiting until they are durable")
+			err = errors.Join(err, n.stop())
+		}()
+		if *prove {
+			said, err := tryOneSandbox(ctx, n.client())
+			if err != nil {
+				return fmt.Errorf("the server cannot run a sandbox: %w", err)
+			}
+			fmt.Fprintf(cmd.OutOrStdout(), "\n# A sandbox on %s says: %s\n# Ctrl-C stops the server. For the E2B SDKs, in another shell:\n", n.driver.Name(), said)
+			if err := printExports(cmd.OutOrStdout(), n.address, n.key); err != nil {
+				return err
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-n.storage.Exited():
+			return errors.New("the storage process has died, and the running sandboxes with it; start the server again")
+		}
+	}
+	return cmd
+}
+
+func tryOneSandbox(ctx context.Context, client *e2b.Client) (string, error) {
+	sandbox, err := client.Create(ctx, map[string]any{"templateID": template.Base, "autoPause": false})
+	if err != nil {
+		return "", err
+	}
+	said, err := client.Envd(sandbox).Run(ctx, `echo "hello from $(whoami) on Linux $(uname -r)"`)
+	return strings.TrimSpace(said), errors.Join(err, client.Call(context.WithoutCancel(ctx), http.MethodDelete, sandbox.Path(), nil, nil))
+}

@@ -1,0 +1,175 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/BurntSushi/toml"
+	"github.com/spf13/pflag"
+
+	"agentenv/ebpf"
+	"agentenv/host"
+	"agentenv/storage"
+	"agentenv/vmm"
+)
+
+// settings are every option. Each is defined once, as a flag, and its variable
+// and its key in the file are named after that.
+type settings struct {
+	home, config, guestDir string
+	listen, domain         string
+	vmm, disk              string
+	firecrackerURL         string
+	autoPause              bool
+	base                   vmm.Shape
+	stagingMB              int
+	network                netip.Prefix
+	dns                    []string
+	logLevel               slog.Level
+
+	resolvers []netip.AddrPort // dns, parsed
+}
+
+func (s *settings) define(f *pflag.FlagSet) {
+	f.StringVar(&s.home, "home", "/var/lib/aenv", "`directory` that holds all state")
+	f.StringVar(&s.config, "config", "", "TOML `file` of settings (default HOME/aenv.toml, if it exists)")
+	f.StringVar(&s.guestDir, "guest-dir", "", "`directory` of the guest's kernel and images, which servers may share (default HOME/guest)")
+	f.StringVar(&s.listen, "listen", "127.0.0.1:8000", "`address` of the API and the proxy")
+	f.StringVar(&s.domain, "domain", "", "`host[:port]` that sandboxes' host names end in (default localhost and the listening port)")
+	f.StringVar(&s.vmm, "vmm", host.VMMAuto, "`VMM` of new sandboxes: auto, firecracker or qemu")
+	f.StringVar(&s.disk, "disk", storage.FrontendAuto, "`way` to serve disks: auto, ublk or fuse")
+	f.StringVar(&s.firecrackerURL, "firecracker-url", host.DefaultFirecrackerURL, "base `URL` of Firecracker's releases")
+	f.BoolVar(&s.autoPause, "auto-pause", true, "pause, rather than delete, an expired sandbox whose create did not say which")
+	f.IntVar(&s.base.CPUs, "base-cpus", 2, "CPUs of the base template")
+	f.IntVar(&s.base.MemoryMB, "base-memory-mb", 1024, "memory of the base template, in MiB")
+	f.IntVar(&s.stagingMB, "staging-mb", 0, "most memory, in MiB, for captures that are not yet durable (default half of the host's)")
+	f.TextVar(&s.network, "network", ebpf.DefaultCIDR, "private `range` that sandboxes' addresses come from")
+	f.StringSliceVar(&s.dns, "dns", nil, "`addresses` of the resolvers that answer guests (default the host's)")
+	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
+}
+
+// load fills in, from variables and then the file, the flags that were not given.
+func (s *settings) load(flags *pflag.FlagSet, lookup func(string) (string, bool)) (err error) {
+	flags.VisitAll(func(f *pflag.Flag) {
+		variable := "AENV_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
+		if value, _ := lookup(variable); value != "" && !f.Changed {
+			err = errors.Join(err, set(f, strings.TrimSpace(value), variable))
+		}
+	})
+	if err != nil {
+		return err
+	}
+	if s.home, err = filepath.Abs(s.home); err != nil {
+		return err
+	}
+	if err := s.loadFile(flags); err != nil {
+		return err
+	}
+	if s.guestDir, err = filepath.Abs(cmp.Or(s.guestDir, filepath.Join(s.home, "guest"))); err != nil {
+		return err
+	}
+	return s.check()
+}
+
+func set(f *pflag.Flag, value, source string) error {
+	f.Changed = true
+	if err := f.Value.Set(value); err != nil {
+		return fmt.Errorf("%s: %q will not do for %s: %w", source, value, f.Name, err)
+	}
+	return nil
+}
+
+func (s *settings) loadFile(flags *pflag.FlagSet) error {
+	path := cmp.Or(s.config, filepath.Join(s.home, "aenv.toml"))
+	data, err := os.ReadFile(path)
+	// One who may not look in the home can still run doctor.
+	if s.config == "" && (errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission)) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	var values map[string]any
+	if _, err := toml.Decode(decodeText(data), &values); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		f := flags.Lookup(strings.ReplaceAll(key, "_", "-"))
+		if f == nil || f.Name == "home" || f.Name == "config" {
+			return fmt.Errorf("%s: %q is not a setting that the file can hold; `aenv --help` lists them", path, key)
+		}
+		if !f.Changed {
+			if err := set(f, flagText(values[key]), path); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// flagText writes a TOML value as it would be typed after a flag.
+func flagText(value any) string {
+	list, ok := value.([]any)
+	if !ok {
+		return fmt.Sprint(value)
+	}
+	items := make([]string, len(list))
+	for i, item := range list {
+		items[i] = fmt.Sprint(item)
+	}
+	return strings.Join(items, ",")
+}
+
+var validDomain = regexp.MustCompile(`^[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?(:[0-9]{1,5})?$`)
+
+func (s *settings) check() error {
+	if _, _, err := net.SplitHostPort(s.listen); err != nil {
+		return fmt.Errorf("listen must be HOST:PORT, not %q", s.listen)
+	}
+	for _, text := range s.dns {
+		resolver, err := netip.ParseAddrPort(strings.TrimSpace(text))
+		if addr, addrErr := netip.ParseAddr(strings.TrimSpace(text)); addrErr == nil {
+			resolver = netip.AddrPortFrom(addr, 53)
+		} else if err != nil {
+			return fmt.Errorf("dns must hold IP addresses, with or without ports, not %q", text)
+		}
+		s.resolvers = append(s.resolvers, resolver)
+	}
+	switch {
+	case s.domain != "" && !validDomain.MatchString(s.domain):
+		return fmt.Errorf("domain must be a host name with no scheme, and perhaps a port, not %q", s.domain)
+	case !slices.Contains([]string{host.VMMAuto, host.VMMFirecracker, host.VMMQEMU}, s.vmm):
+		return fmt.Errorf("vmm must be auto, firecracker or qemu, not %q", s.vmm)
+	case !slices.Contains([]string{storage.FrontendAuto, storage.FrontendUblk, storage.FrontendFUSE}, s.disk):
+		return fmt.Errorf("disk must be auto, ublk or fuse, not %q", s.disk)
+	case s.base.CPUs < 1 || s.base.CPUs > 32:
+		return fmt.Errorf("base-cpus must be from 1 to 32, not %d", s.base.CPUs)
+	case s.base.MemoryMB < 256 || s.base.MemoryMB > 1<<20:
+		return fmt.Errorf("base-memory-mb must be from 256 to %d, not %d", 1<<20, s.base.MemoryMB)
+	case s.stagingMB != 0 && (s.stagingMB < 256 || s.stagingMB > 1<<30):
+		return fmt.Errorf("staging-mb must be from 256 to %d, not %d", 1<<30, s.stagingMB)
+	}
+	return nil
+}
+
+func (s *settings) binDir() string { return filepath.Join(s.home, "bin") }
+
+// keptDir holds the VMM binaries that snapshots need.
+func (s *settings) keptDir() string { return filepath.Join(s.home, "vmm") }
+
+// envdPath is the guest's daemon, which is installed beside this program.
+func envdPath() (string, error) {
+	self, err := os.Executable()
+	return filepath.Join(filepath.Dir(self), "aenv-envd"), err
+}

@@ -1,0 +1,16 @@
+package cli
+
+import (
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// decodeText reads a file as editors save it: UTF-8 with or without a byte
+// order mark, or UTF-16 with one. Anything else is left for the parser to refuse.
+func decodeText(data []byte) string {
+	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if err != nil {
+		return string(data)
+	}
+	return string(text)
+}

@@ -1,0 +1,111 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"regexp"
+	"strings"
+
+	"agentenv/host"
+	"agentenv/template"
+	"agentenv/vmm"
+	"agentenv/vmm/firecracker"
+	"agentenv/vmm/qemu"
+)
+
+// candidate is a VMM that is installed and looks usable, or why it is not.
+type candidate struct {
+	name   string
+	driver vmm.Driver
+	err    error
+}
+
+// findVMMs lists the VMMs, best first. Those that are not chosen for new
+// sandboxes still restore their own snapshots.
+func (n *node) findVMMs(ctx context.Context) error {
+	fc, q := candidate{name: firecracker.Name}, candidate{name: qemu.Name}
+	fc.driver, fc.err = n.openFirecracker(ctx)
+	q.driver, q.err = qemu.New(ctx)
+	n.candidates = []candidate{fc, q}
+	return nil
+}
+
+func (n *node) openFirecracker(ctx context.Context) (vmm.Driver, error) {
+	if err := host.KVM(); err != nil {
+		return nil, err
+	}
+	binary, err := host.FindFirecracker(n.binDir())
+	if err != nil {
+		return nil, err
+	}
+	return firecracker.New(ctx, binary, n.keptDir())
+}
+
+func (n *node) drivers() (usable []vmm.Driver) {
+	for _, c := range n.candidates {
+		if c.err == nil {
+			usable = append(usable, c.driver)
+		}
+	}
+	return usable
+}
+
+// chooseVMM takes the first VMM that is seen to restore the base template.
+func (n *node) chooseVMM(ctx context.Context) error {
+	builder := template.Builder{Catalog: n.templates, Runtime: n.runtime, Storage: n.storage}
+	var reasons []string
+	for _, c := range n.candidates {
+		if n.vmm != host.VMMAuto && n.vmm != c.name {
+			continue
+		}
+		if c.err == nil {
+			c.err = builder.EnsureBase(ctx, n.baseRecipe(c.driver))
+		}
+		if ctx.Err() != nil {
+			return errors.New("interrupted")
+		}
+		if c.err != nil {
+			reasons = append(reasons, fmt.Sprintf("%s cannot run here: %v", c.name, c.err))
+			continue
+		}
+		n.driver = c.driver
+		n.announceVMM(reasons)
+		return nil
+	}
+	return fmt.Errorf("no VMM works, and `aenv doctor` may say why: %s", strings.Join(reasons, "; "))
+}
+
+func (n *node) announceVMM(passedOver []string) {
+	why := "KVM works, and a guest was restored on it"
+	if n.vmm != host.VMMAuto {
+		why = "the vmm setting asks for it"
+	} else if len(passedOver) > 0 {
+		why = strings.Join(passedOver, "; ")
+	}
+	slog.Info("sandboxes run on "+n.driver.Name(), "version", n.driver.Version(), "why", why)
+	if n.driver.Name() == qemu.Name {
+		slog.Warn("QEMU emulates its guests: they are slow, and it is no security boundary")
+	}
+}
+
+func (n *node) baseRecipe(driver vmm.Driver) template.Recipe {
+	a := n.assets
+	return template.Recipe{
+		Driver: driver, Shape: n.base, HostCPU: cpuModel(),
+		Kernel: vmm.Kernel{Image: a.Kernel, Initramfs: a.Initramfs}, Tools: a.Tools, Disk: a.Base,
+		KernelID: a.BootID, ToolsID: a.ToolsID, DiskID: a.BaseID,
+	}
+}
+
+var modelLine = regexp.MustCompile(`(?m)^model name\s*: (.*)$`)
+
+func cpuModel() string {
+	info, _ := os.ReadFile("/proc/cpuinfo") // the model is only a label
+	if match := modelLine.FindSubmatch(info); match != nil {
+		return string(match[1])
+	}
+	return "unknown"
+}

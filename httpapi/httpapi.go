@@ -1,0 +1,166 @@
+// Package httpapi is E2B's control plane: its routes, shapes and errors.
+//
+// A request is checked whole before anything is done, so a refused one changes
+// nothing. Unknown fields are ignored. A known field whose behaviour aenv lacks
+// is refused unless it is empty or at its default. A status that the SDKs retry
+// (429, 502 to 504) is never sent after a side effect.
+package httpapi
+
+import (
+	"context"
+	"crypto/subtle"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/url"
+
+	"github.com/fasthttp/router"
+	"github.com/valyala/fasthttp"
+
+	"agentenv/sandbox"
+	"agentenv/snapshot"
+	"agentenv/storage"
+	"agentenv/template"
+)
+
+// Config is what the API serves.
+type Config struct {
+	Sandboxes *sandbox.Manager
+	Templates *template.Catalog
+	Key       string
+	// Domain is what sandboxes' host names end in. It may have a port.
+	Domain string
+	// Node is reported as the clientID.
+	Node string
+	// AutoPause is what expiry does to a sandbox whose create did not say.
+	AutoPause bool
+}
+
+type server struct {
+	Config
+	stopping context.Context
+}
+
+// A handler replies, or returns the error to reply with.
+type handler func(*fasthttp.RequestCtx) error
+
+// New returns the API. Calls that only wait give up when ctx ends.
+func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
+	s := &server{cfg, ctx}
+	r := router.New()
+	r.RedirectTrailingSlash, r.RedirectFixedPath, r.HandleOPTIONS = false, false, false
+	r.NotFound = serve(func(c *fasthttp.RequestCtx) error {
+		return fail(fasthttp.StatusNotFound, "there is no route %s %.200s", c.Method(), c.URI().PathOriginal())
+	})
+	r.MethodNotAllowed = serve(func(c *fasthttp.RequestCtx) error {
+		return fail(fasthttp.StatusMethodNotAllowed, "%.200s does not take %s", c.URI().PathOriginal(), c.Method())
+	})
+	for _, route := range s.routes() {
+		r.Handle(route.method, route.path, serve(route.handle))
+	}
+	return serve(func(c *fasthttp.RequestCtx) error {
+		if string(c.URI().PathOriginal()) == "/health" && c.IsGet() {
+			return noContent(c)
+		}
+		if err := s.authenticate(c); err != nil {
+			return err
+		}
+		if feature := missingFeature(string(c.URI().PathOriginal()), c.IsDelete()); feature != "" {
+			return unsupported(feature)
+		}
+		r.Handler(c)
+		return nil
+	})
+}
+
+func (s *server) authenticate(c *fasthttp.RequestCtx) error {
+	switch key := c.Request.Header.Peek("X-API-Key"); {
+	case len(key) == 0:
+		return fail(fasthttp.StatusUnauthorized, "the X-API-Key header is missing; `aenv env` prints the key")
+	case subtle.ConstantTimeCompare(key, []byte(s.Key)) != 1:
+		return fail(fasthttp.StatusUnauthorized, "the API key is wrong; `aenv env` prints the right one")
+	}
+	return nil
+}
+
+// apiError is E2B's error body. Code repeats the status.
+type apiError struct {
+	Code    int    `json:"code"`
+	Message string `json:"message"`
+}
+
+func (e *apiError) Error() string { return e.Message }
+
+func fail(code int, format string, args ...any) error {
+	return &apiError{code, fmt.Sprintf(format, args...)}
+}
+
+func invalid(format string, args ...any) error {
+	return fail(fasthttp.StatusBadRequest, format, args...)
+}
+
+func unsupported(what string) error { return invalid("aenv does not support %s", what) }
+
+// statuses are those of the errors that callers can act on.
+var statuses = []struct {
+	err  error
+	code int
+}{
+	{sandbox.ErrNotFound, fasthttp.StatusNotFound},
+	{sandbox.ErrPaused, fasthttp.StatusConflict},
+	// Not 404, for which the SDKs would drop the message with the cause in it.
+	{sandbox.ErrLost, fasthttp.StatusGone},
+	{snapshot.ErrLost, fasthttp.StatusGone},
+	{sandbox.ErrClosed, fasthttp.StatusServiceUnavailable},
+	{storage.ErrStagingFull, fasthttp.StatusServiceUnavailable},
+	{template.ErrNotFound, fasthttp.StatusNotFound},
+	{template.ErrBadName, fasthttp.StatusBadRequest},
+}
+
+func describe(c *fasthttp.RequestCtx, err error) *apiError {
+	if known, ok := errors.AsType[*apiError](err); ok {
+		return known
+	}
+	for _, status := range statuses {
+		if errors.Is(err, status.err) {
+			return &apiError{status.code, err.Error()}
+		}
+	}
+	slog.Error("a request failed", "method", string(c.Method()), "path", string(c.URI().PathOriginal()), "error", err)
+	return &apiError{fasthttp.StatusInternalServerError, err.Error()}
+}
+
+func serve(h handler) fasthttp.RequestHandler {
+	return func(c *fasthttp.RequestCtx) {
+		if err := h(c); err != nil {
+			failure := describe(c, err)
+			_ = reply(c, failure.Code, failure) // a string and a number always encode
+		}
+	}
+}
+
+func reply(c *fasthttp.RequestCtx, status int, body any) error {
+	data, err := json.Marshal(body)
+	if err != nil {
+		return err
+	}
+	c.SetStatusCode(status)
+	c.SetContentType("application/json")
+	c.SetBody(data)
+	return nil
+}
+
+func noContent(c *fasthttp.RequestCtx) error {
+	c.SetStatusCode(fasthttp.StatusNoContent)
+	return nil
+}
+
+// pathID is the route's {id}, decoded.
+func pathID(c *fasthttp.RequestCtx) string {
+	raw, _ := c.UserValue("id").(string)
+	if id, err := url.PathUnescape(raw); err == nil {
+		return id
+	}
+	return raw
+}

@@ -1,0 +1,227 @@
+package httpapi
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"math"
+	"reflect"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/valyala/fasthttp"
+
+	"agentenv/sandbox"
+	"agentenv/vmm"
+)
+
+const (
+	maxForks    = 100
+	maxMetadata = 64 << 10
+	// The kernel starts no program with a longer variable, or with much more in all.
+	maxEnvVar  = 128<<10 - 2
+	maxEnvVars = 512 << 10
+)
+
+// decode parses the body into request. No body is the same as an empty object.
+func decode(c *fasthttp.RequestCtx, request any) error {
+	body := bytes.TrimSpace(bytes.TrimPrefix(c.PostBody(), []byte("\ufeff")))
+	if len(body) == 0 {
+		return nil
+	}
+	if !utf8.Valid(body) {
+		return invalid("the body is not UTF-8")
+	}
+	err := json.Unmarshal(body, request)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		field := wrong.Field[strings.LastIndexByte(wrong.Field, '.')+1:]
+		if field == "" {
+			field = "the body"
+		}
+		return invalid("%s has %s where %s belongs", field, wrong.Value, jsonKind(wrong.Type))
+	}
+	if err != nil {
+		return invalid("the body is not JSON: %v", err)
+	}
+	return nil
+}
+
+func jsonKind(t reflect.Type) string {
+	switch t.Kind() {
+	case reflect.String:
+		return "a string"
+	case reflect.Bool:
+		return "true or false"
+	case reflect.Int, reflect.Int64:
+		return "a whole number"
+	case reflect.Slice:
+		return "an array"
+	default:
+		return "an object"
+	}
+}
+
+// seconds reads a field that is a duration.
+func seconds(field string, value *int64, otherwise time.Duration) (time.Duration, error) {
+	if value == nil {
+		return otherwise, nil
+	}
+	if *value < 0 || *value > math.MaxInt32 {
+		return 0, invalid("%s must be from 0 to %d seconds, not %d", field, math.MaxInt32, *value)
+	}
+	return time.Duration(*value) * time.Second, nil
+}
+
+// or is an optional field's value.
+func or[T any](value *T, otherwise T) T {
+	if value == nil {
+		return otherwise
+	}
+	return *value
+}
+
+// isEmpty reports whether a JSON value asks for nothing.
+func isEmpty(value any) bool {
+	switch v := value.(type) {
+	case map[string]any:
+		for _, member := range v {
+			if !isEmpty(member) {
+				return false
+			}
+		}
+		return true
+	case []any:
+		return len(v) == 0
+	default:
+		return v == nil || v == ""
+	}
+}
+
+// shapeRequest is the part of a request that may ask for a size of machine.
+type shapeRequest struct {
+	CPUCount *int `json:"cpuCount"`
+	MemoryMB *int `json:"memoryMB"`
+}
+
+func (r shapeRequest) check(has vmm.Shape) error {
+	if or(r.CPUCount, has.CPUs) != has.CPUs || or(r.MemoryMB, has.MemoryMB) != has.MemoryMB {
+		return invalid("aenv does not support changing the shape: cpuCount must be %d and memoryMB %d", has.CPUs, has.MemoryMB)
+	}
+	return nil
+}
+
+// memoryRequest is the part of a request that may ask to keep only the disk.
+type memoryRequest struct {
+	Memory *bool `json:"memory"`
+}
+
+func (r memoryRequest) check() error {
+	if !or(r.Memory, true) {
+		return unsupported("keeping or restoring the disk without the memory (memory: false)")
+	}
+	return nil
+}
+
+type newSandbox struct {
+	shapeRequest
+	TemplateID      string            `json:"templateID"`
+	Timeout         *int64            `json:"timeout"`
+	Metadata        map[string]string `json:"metadata"`
+	EnvVars         map[string]string `json:"envVars"`
+	AutoPause       *bool             `json:"autoPause"`
+	AutoPauseMemory *bool             `json:"autoPauseMemory"`
+	AutoResume      struct {
+		Enabled bool `json:"enabled"`
+	} `json:"autoResume"`
+	AllowInternetAccess *bool `json:"allow_internet_access"`
+	Network             struct {
+		AllowPublicTraffic   *bool `json:"allowPublicTraffic"`
+		ExposeLocalhostPorts *bool `json:"exposeLocalhostPorts"`
+
+		AllowOut        any `json:"allowOut"`
+		DenyOut         any `json:"denyOut"`
+		DNSServers      any `json:"dnsServers"`
+		Rules           any `json:"rules"`
+		EgressProxy     any `json:"egressProxy"`
+		MaskRequestHost any `json:"maskRequestHost"`
+		HTTPSPorts      any `json:"httpsPorts"`
+	} `json:"network"`
+	PausedRetention any            `json:"pausedRetentionSeconds"`
+	VolumeMounts    any            `json:"volumeMounts"`
+	IAM             any            `json:"iam"`
+	MCP             map[string]any `json:"mcp"`
+}
+
+func (r *newSandbox) check() error {
+	if r.TemplateID == "" {
+		return invalid("templateID is required; the built-in template is \"base\"")
+	}
+	for _, field := range []struct {
+		name string
+		set  bool
+	}{
+		{"autoPauseMemory: false", !or(r.AutoPauseMemory, true)},
+		{"allow_internet_access: false", !or(r.AllowInternetAccess, true)},
+		{"network.allowOut", !isEmpty(r.Network.AllowOut)},
+		{"network.denyOut", !isEmpty(r.Network.DenyOut)},
+		{"network.dnsServers", !isEmpty(r.Network.DNSServers)},
+		{"network.rules", !isEmpty(r.Network.Rules)},
+		{"network.egressProxy", !isEmpty(r.Network.EgressProxy)},
+		{"network.maskRequestHost", !isEmpty(r.Network.MaskRequestHost)},
+		{"network.httpsPorts", !isEmpty(r.Network.HTTPSPorts)},
+		{"pausedRetentionSeconds", !isEmpty(r.PausedRetention)},
+		{"volumeMounts", !isEmpty(r.VolumeMounts)},
+		{"iam", !isEmpty(r.IAM)},
+		{"mcp", len(r.MCP) > 0}, // a server with no options is still a server
+	} {
+		if field.set {
+			return unsupported(field.name)
+		}
+	}
+	if r.AutoResume.Enabled && !or(r.AutoPause, true) {
+		return invalid("autoResume cannot go with autoPause: false")
+	}
+	return errors.Join(checkMetadata(r.Metadata), checkEnv(r.EnvVars))
+}
+
+func checkMetadata(metadata map[string]string) error {
+	size := 0
+	for key, value := range metadata {
+		if strings.HasPrefix(key, "aenv.") {
+			return invalid("the metadata key %.100q is not supported; keys that start with \"aenv.\" are reserved", key)
+		}
+		size += len(key) + len(value)
+	}
+	if size > maxMetadata {
+		return invalid("metadata is %d bytes, and the limit is %d", size, maxMetadata)
+	}
+	return nil
+}
+
+func checkEnv(env map[string]string) error {
+	size := 0
+	for name, value := range env {
+		switch size += len(name) + len(value); {
+		case name == "" || strings.ContainsAny(name, "=\x00"):
+			return invalid("envVars has the name %.100q; a name cannot be empty or hold = or NUL", name)
+		case strings.ContainsRune(value, 0):
+			return invalid("envVars %.100q holds a NUL", name)
+		case len(name)+len(value) > maxEnvVar:
+			return invalid("envVars %.100q is over %d bytes", name, maxEnvVar)
+		case size > maxEnvVars:
+			return invalid("envVars is over %d bytes in all", maxEnvVars)
+		}
+	}
+	return nil
+}
+
+func (r *newSandbox) options(autoPause bool) sandbox.Options {
+	return sandbox.Options{
+		Metadata:     r.Metadata,
+		AutoPause:    or(r.AutoPause, autoPause || r.AutoResume.Enabled),
+		AutoResume:   r.AutoResume.Enabled,
+		Private:      !or(r.Network.AllowPublicTraffic, true),
+		HideLoopback: !or(r.Network.ExposeLocalhostPorts, true),
+	}
+}

@@ -1,0 +1,244 @@
+package httpapi
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/valyala/fasthttp"
+
+	"agentenv/sandbox"
+	"agentenv/snapshot"
+	"agentenv/template"
+)
+
+func (s *server) create(defaultTimeout time.Duration) handler {
+	return func(c *fasthttp.RequestCtx) error {
+		var r newSandbox
+		if err := decode(c, &r); err != nil {
+			return err
+		}
+		timeout, err := seconds("timeout", r.Timeout, defaultTimeout)
+		if err := errors.Join(err, r.check()); err != nil {
+			return err
+		}
+		entry, snap, err := s.resolve(r.TemplateID)
+		if err != nil {
+			return err
+		}
+		defer snap.Release()
+		if err := r.shapeRequest.check(snap.Shape); err != nil {
+			return err
+		}
+		options := r.options(s.AutoPause)
+		options.TemplateID, options.Alias = entry.TemplateID, entry.Name
+		info, err := s.Sandboxes.Create(snap, options, r.EnvVars, timeout)
+		if err != nil {
+			return err
+		}
+		return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
+	}
+}
+
+// resolve holds the snapshot that a templateID stands for.
+func (s *server) resolve(templateID string) (template.Entry, *snapshot.Snapshot, error) {
+	ref, err := parseExisting(templateID)
+	if err != nil {
+		return template.Entry{}, nil, err
+	}
+	entry, snap, err := s.Templates.Resolve(ref)
+	if errors.Is(err, template.ErrNotFound) {
+		if snap, lastErr := s.Sandboxes.LastPause(templateID); lastErr == nil {
+			return template.Entry{TemplateID: templateID}, snap, nil
+		}
+	}
+	return entry, snap, err
+}
+
+func (s *server) info(c *fasthttp.RequestCtx) error {
+	id := pathID(c)
+	if err := s.waitIfAsked(c, func(ctx context.Context) error { return s.Sandboxes.WaitDurable(ctx, id) }); err != nil {
+		return err
+	}
+	info, err := s.Sandboxes.Get(id)
+	if err != nil {
+		return err
+	}
+	return reply(c, fasthttp.StatusOK, s.detailView(info))
+}
+
+// maxDurableWait bounds the waitDurable parameter, in seconds.
+const maxDurableWait = 3600
+
+// waitIfAsked serves ?waitDurable=SECONDS. Running out of time is no error: the
+// reply then says that the capture is not yet durable.
+func (s *server) waitIfAsked(c *fasthttp.RequestCtx, wait func(context.Context) error) error {
+	limit, err := queryInt(c, "waitDurable", 0, maxDurableWait, 0)
+	if err != nil || limit == 0 {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(s.stopping, time.Duration(limit)*time.Second)
+	defer cancel()
+	if err := wait(ctx); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func (s *server) kill(c *fasthttp.RequestCtx) error {
+	if err := s.Sandboxes.Kill(pathID(c)); err != nil {
+		return err
+	}
+	return noContent(c)
+}
+
+type connectRequest struct {
+	shapeRequest
+	memoryRequest
+	Timeout   *int64 `json:"timeout"`
+	AutoPause *bool  `json:"autoPause"`
+}
+
+// parseConnect checks a request to connect or resume against the sandbox that it names.
+func (s *server) parseConnect(c *fasthttp.RequestCtx, defaultTimeout time.Duration) (sandbox.Info, time.Duration, error) {
+	var r connectRequest
+	if err := decode(c, &r); err != nil {
+		return sandbox.Info{}, 0, err
+	}
+	timeout, err := seconds("timeout", r.Timeout, defaultTimeout)
+	if err := errors.Join(err, r.memoryRequest.check()); err != nil {
+		return sandbox.Info{}, 0, err
+	}
+	info, err := s.Sandboxes.Get(pathID(c))
+	if err != nil {
+		return sandbox.Info{}, 0, err
+	}
+	if or(r.AutoPause, false) && !info.AutoPause {
+		return sandbox.Info{}, 0, unsupported("changing autoPause after create")
+	}
+	return info, timeout, r.shapeRequest.check(info.Shape)
+}
+
+func (s *server) connect(c *fasthttp.RequestCtx) error {
+	info, timeout, err := s.parseConnect(c, v2Timeout)
+	if err != nil {
+		return err
+	}
+	return s.replyConnected(c, info.ID, timeout)
+}
+
+// resume is the older form of connect, which takes only a paused sandbox.
+func (s *server) resume(c *fasthttp.RequestCtx) error {
+	info, timeout, err := s.parseConnect(c, v1Timeout)
+	if err != nil {
+		return err
+	}
+	if info.State == sandbox.Running {
+		return fail(fasthttp.StatusConflict, "the sandbox is already running")
+	}
+	return s.replyConnected(c, info.ID, timeout)
+}
+
+func (s *server) replyConnected(c *fasthttp.RequestCtx, id string, timeout time.Duration) error {
+	info, resumed, err := s.Sandboxes.Connect(id, timeout)
+	if err != nil {
+		return err
+	}
+	if resumed {
+		return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
+	}
+	return reply(c, fasthttp.StatusOK, s.sandboxView(info))
+}
+
+func (s *server) setTimeout(c *fasthttp.RequestCtx) error {
+	var r struct {
+		Timeout *int64 `json:"timeout"`
+	}
+	if err := decode(c, &r); err != nil {
+		return err
+	}
+	if r.Timeout == nil {
+		return invalid("timeout is required")
+	}
+	return moveDeadline(c, "timeout", r.Timeout, s.Sandboxes.SetTimeout)
+}
+
+func (s *server) refresh(c *fasthttp.RequestCtx) error {
+	var r struct {
+		Duration *int64 `json:"duration"`
+	}
+	if err := decode(c, &r); err != nil {
+		return err
+	}
+	return moveDeadline(c, "duration", r.Duration, s.Sandboxes.Extend)
+}
+
+func moveDeadline(c *fasthttp.RequestCtx, field string, value *int64, move func(string, time.Duration) error) error {
+	timeout, err := seconds(field, value, v1Timeout)
+	if err != nil {
+		return err
+	}
+	if err := move(pathID(c), timeout); err != nil {
+		return pausedIsNotFound(err)
+	}
+	return noContent(c)
+}
+
+// pausedIsNotFound is for the routes on which E2B knows only running sandboxes.
+func pausedIsNotFound(err error) error {
+	if errors.Is(err, sandbox.ErrPaused) {
+		return fail(fasthttp.StatusNotFound, "%v; connect to it first", err)
+	}
+	return err
+}
+
+func (s *server) pause(c *fasthttp.RequestCtx) error {
+	var r struct {
+		memoryRequest
+		RequireHealthyGuest bool `json:"requireHealthyGuest"`
+	}
+	if err := decode(c, &r); err != nil {
+		return err
+	}
+	if err := r.check(); err != nil {
+		return err
+	}
+	if r.RequireHealthyGuest {
+		return unsupported("requireHealthyGuest")
+	}
+	if err := s.Sandboxes.Pause(pathID(c)); err != nil {
+		return err
+	}
+	return noContent(c)
+}
+
+func (s *server) fork(c *fasthttp.RequestCtx) error {
+	var r struct {
+		Timeout *int64 `json:"timeout"`
+		Count   *int   `json:"count"`
+	}
+	if err := decode(c, &r); err != nil {
+		return err
+	}
+	timeout, err := seconds("timeout", r.Timeout, v1Timeout)
+	if err != nil {
+		return err
+	}
+	count := or(r.Count, 1)
+	if count < 1 || count > maxForks {
+		return invalid("count must be from 1 to %d, not %d", maxForks, count)
+	}
+	children, err := s.Sandboxes.Fork(pathID(c), count, timeout)
+	if err != nil {
+		return err
+	}
+	results := make([]map[string]any, len(children))
+	for i, child := range children {
+		if child.Err != nil {
+			results[i] = map[string]any{"error": describe(c, child.Err)}
+		} else {
+			results[i] = map[string]any{"sandbox": s.sandboxView(child.Info)}
+		}
+	}
+	return reply(c, fasthttp.StatusCreated, results)
+}

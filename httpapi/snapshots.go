@@ -1,0 +1,87 @@
+package httpapi
+
+import (
+	"slices"
+
+	"github.com/valyala/fasthttp"
+
+	"agentenv/template"
+)
+
+func (s *server) createSnapshot(c *fasthttp.RequestCtx) error {
+	var r struct {
+		memoryRequest
+		Name string `json:"name"`
+	}
+	if err := decode(c, &r); err != nil {
+		return err
+	}
+	var name template.Ref
+	err := r.check()
+	if err == nil && r.Name != "" {
+		name, err = template.ParseNewName(r.Name)
+	}
+	if err != nil {
+		return err
+	}
+	snap, source, err := s.Sandboxes.Snapshot(pathID(c))
+	if err != nil {
+		return pausedIsNotFound(err)
+	}
+	defer snap.Release()
+	entry, err := s.Templates.Put(name, snap, template.Build{Sandbox: source.ID})
+	if err != nil {
+		return err
+	}
+	return reply(c, fasthttp.StatusCreated, viewSnapshot(entry))
+}
+
+func (s *server) snapshotInfo(c *fasthttp.RequestCtx) error {
+	ref, err := parseExisting(pathID(c))
+	if err != nil {
+		return err
+	}
+	entry, snap, err := s.Templates.Resolve(ref)
+	if err != nil {
+		return err
+	}
+	defer snap.Release()
+	if err := s.waitIfAsked(c, snap.Durability.Wait); err != nil {
+		return err
+	}
+	return reply(c, fasthttp.StatusOK, viewSnapshot(entry))
+}
+
+func (s *server) listSnapshots(c *fasthttp.RequestCtx) error {
+	sandboxID, name := query(c, "sandboxID"), query(c, "name")
+	ref, badName := template.ParseRef(name)
+	entries := slices.DeleteFunc(s.Templates.List(), func(e template.Entry) bool {
+		named := badName == nil && (ref.Name == e.Name || ref.Name == e.TemplateID) && (ref.Tag == "" || ref.Tag == e.Tag)
+		return e.Sandbox == "" || sandboxID != "" && sandboxID != e.Sandbox || name != "" && !named
+	})
+	entries, err := page(c, entries, false, func(e template.Entry) position { return position{e.CreatedAt.UnixNano(), e.BuildID} })
+	if err != nil {
+		return err
+	}
+	return replyEach(c, entries, viewSnapshot)
+}
+
+func (s *server) deleteTemplate(c *fasthttp.RequestCtx) error {
+	ref, err := parseExisting(pathID(c))
+	if err != nil {
+		return err
+	}
+	if err := s.Templates.Delete(ref); err != nil {
+		return err
+	}
+	return noContent(c)
+}
+
+// parseExisting parses a reference to a template. One that is malformed names none.
+func parseExisting(text string) (template.Ref, error) {
+	ref, err := template.ParseRef(text)
+	if err != nil {
+		return ref, fail(fasthttp.StatusNotFound, "%v: %v", template.ErrNotFound, err)
+	}
+	return ref, nil
+}

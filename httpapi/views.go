@@ -1,0 +1,100 @@
+package httpapi
+
+import (
+	"time"
+
+	"agentenv/sandbox"
+	"agentenv/template"
+)
+
+type identityView struct {
+	SandboxID   string `json:"sandboxID"`
+	TemplateID  string `json:"templateID"`
+	Alias       string `json:"alias,omitempty"`
+	ClientID    string `json:"clientID"`
+	EnvdVersion string `json:"envdVersion"`
+	CPUCount    int    `json:"cpuCount"`
+	MemoryMB    int    `json:"memoryMB"`
+}
+
+// accessView always has a domain: without one, the SDKs fall back on E2B's own hosts.
+type accessView struct {
+	Domain       string `json:"domain"`
+	AccessToken  string `json:"envdAccessToken"`
+	TrafficToken string `json:"trafficAccessToken"`
+}
+
+type sandboxView struct {
+	identityView
+	accessView
+}
+
+type listedView struct {
+	identityView
+	State      sandbox.State     `json:"state"`
+	StartedAt  time.Time         `json:"startedAt"`
+	EndAt      time.Time         `json:"endAt"`
+	DiskSizeMB int               `json:"diskSizeMB"`
+	Metadata   map[string]string `json:"metadata,omitempty"`
+	Durable    bool              `json:"durable"`
+	// Null, as paused sandboxes are kept for ever, but the Python SDK needs them present.
+	PausedRetentionSeconds *int       `json:"pausedRetentionSeconds"`
+	ExpiresAt              *time.Time `json:"expiresAt"`
+}
+
+type detailView struct {
+	listedView
+	accessView
+	AllowInternetAccess bool   `json:"allowInternetAccess"`
+	PauseMode           string `json:"pauseMode,omitempty"`
+	Network             struct {
+		AllowPublicTraffic   bool `json:"allowPublicTraffic"`
+		ExposeLocalhostPorts bool `json:"exposeLocalhostPorts"`
+	} `json:"network"`
+	Lifecycle struct {
+		OnTimeout  string `json:"onTimeout"`
+		AutoResume bool   `json:"autoResume"`
+	} `json:"lifecycle"`
+}
+
+func (s *server) sandboxView(i sandbox.Info) sandboxView {
+	return sandboxView{
+		identityView{i.ID, i.TemplateID, i.Alias, s.Node, i.Envd, i.CPUs, i.MemoryMB},
+		accessView{s.Domain, i.AccessToken, i.TrafficToken},
+	}
+}
+
+func (s *server) listedView(i sandbox.Info) listedView {
+	return listedView{
+		identityView: s.sandboxView(i).identityView,
+		State:        i.State, StartedAt: i.StartedAt, EndAt: i.EndAt,
+		DiskSizeMB: i.DiskMB, Metadata: i.Metadata, Durable: i.Durable,
+	}
+}
+
+func (s *server) detailView(i sandbox.Info) detailView {
+	v := detailView{listedView: s.listedView(i), accessView: s.sandboxView(i).accessView, AllowInternetAccess: true}
+	v.Network.AllowPublicTraffic, v.Network.ExposeLocalhostPorts = !i.Private, !i.HideLoopback
+	v.Lifecycle.OnTimeout, v.Lifecycle.AutoResume = "kill", i.AutoResume
+	if i.AutoPause {
+		v.Lifecycle.OnTimeout = "pause"
+	}
+	if i.State == sandbox.Paused {
+		v.PauseMode = "full"
+	}
+	return v
+}
+
+type snapshotView struct {
+	SnapshotID string   `json:"snapshotID"`
+	Names      []string `json:"names"`
+	Durable    bool     `json:"durable"`
+}
+
+func viewSnapshot(e template.Entry) snapshotView {
+	v := snapshotView{SnapshotID: e.Ref(), Names: []string{}, Durable: e.Durable()}
+	if e.Name != "" {
+		v.Names = append(v.Names, template.Namespace+"/"+e.Name)
+	}
+	return v
+}

@@ -1,0 +1,138 @@
+package proxy
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"strconv"
+
+	"github.com/valyala/fasthttp"
+)
+
+// The lengths of bodies that have none stated, as fasthttp reports them.
+const (
+	chunked    = -1
+	untilClose = -2
+)
+
+const maxTrailers = 100
+
+var errBadChunk = errors.New("malformed chunk")
+
+func requestLength(h *fasthttp.RequestHeader) int {
+	if h.ContentLength() == untilClose {
+		return 0
+	}
+	return h.ContentLength()
+}
+
+func replyLength(h *fasthttp.ResponseHeader, toHead bool) int {
+	if status := h.StatusCode(); toHead || status == fasthttp.StatusNoContent || status == fasthttp.StatusNotModified {
+		return 0
+	}
+	return h.ContentLength()
+}
+
+// copyBody copies one body and no more. What has been written is flushed
+// whenever the next read could block, and at the end.
+func copyBody(w *bufio.Writer, r *bufio.Reader, length int) (err error) {
+	switch length {
+	case chunked:
+		err = copyChunks(w, r)
+	case untilClose:
+		if err = copyN(w, r, math.MaxInt64); errors.Is(err, io.EOF) {
+			err = nil
+		}
+	default:
+		err = copyN(w, r, int64(length))
+	}
+	return errors.Join(err, w.Flush())
+}
+
+// await returns once r has something to give.
+func await(w *bufio.Writer, r *bufio.Reader) error {
+	if r.Buffered() > 0 {
+		return nil
+	}
+	if err := w.Flush(); err != nil {
+		return err
+	}
+	_, err := r.Peek(1)
+	return err
+}
+
+func copyN(w *bufio.Writer, r *bufio.Reader, n int64) error {
+	for n > 0 {
+		if err := await(w, r); err != nil {
+			return err
+		}
+		data, _ := r.Peek(int(min(int64(r.Buffered()), n))) // it is buffered
+		if _, err := w.Write(data); err != nil {
+			return err
+		}
+		_, _ = r.Discard(len(data)) // likewise
+		n -= int64(len(data))
+	}
+	return nil
+}
+
+// copyChunks writes each chunk's framing afresh, so that the receiver cannot
+// find the body's end anywhere but where it was found here.
+func copyChunks(w *bufio.Writer, r *bufio.Reader) error {
+	for {
+		line, err := readLine(w, r)
+		if err != nil {
+			return err
+		}
+		digits, _, _ := bytes.Cut(line, []byte(";"))
+		size, err := strconv.ParseUint(string(bytes.TrimRight(digits, " \t")), 16, 63)
+		if err != nil {
+			return errBadChunk
+		}
+		fmt.Fprintf(w, "%x\r\n", size)
+		if size == 0 {
+			return copyTrailers(w, r)
+		}
+		if err := copyN(w, r, int64(size)); err != nil {
+			return err
+		}
+		if line, err := readLine(w, r); err != nil || len(line) > 0 {
+			return errors.Join(errBadChunk, err)
+		}
+		fmt.Fprint(w, "\r\n")
+	}
+}
+
+func copyTrailers(w *bufio.Writer, r *bufio.Reader) error {
+	for range maxTrailers {
+		line, err := readLine(w, r)
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(w, "%s\r\n", line)
+		if len(line) == 0 {
+			return nil
+		}
+	}
+	return errBadChunk
+}
+
+func readLine(w *bufio.Writer, r *bufio.Reader) ([]byte, error) {
+	if pending, _ := r.Peek(r.Buffered()); bytes.IndexByte(pending, '\n') < 0 {
+		if err := w.Flush(); err != nil {
+			return nil, err
+		}
+	}
+	line, err := r.ReadSlice('\n')
+	if err != nil {
+		return nil, err
+	}
+	line, ok := bytes.CutSuffix(line, []byte("\r\n"))
+	if !ok || bytes.IndexByte(line, '\r') >= 0 {
+		return nil, errBadChunk
+	}
+	return line, nil
+}

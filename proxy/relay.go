@@ -1,0 +1,194 @@
+package proxy
+
+import (
+	"bufio"
+	"errors"
+	"io"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/valyala/fasthttp"
+
+	"agentenv/envd/api"
+	"agentenv/sandbox/machine"
+)
+
+// maxInterim bounds the 1xx replies that a guest may send before its answer.
+const maxInterim = 16
+
+var errNotHTTP = errors.New("the reply is not HTTP")
+
+var readers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, bufferSize) }}
+
+// exchange is one request to a guest and its reply.
+type exchange struct {
+	*client
+	guest   *machine.Conn
+	replies *bufio.Reader
+	toGuest tolerant
+
+	// settled is set by whoever comes first: the end of the reply, after which the
+	// guest's connection may be another request's, or the client's departure.
+	settled atomic.Bool
+	sent    chan error    // the end of the request's body
+	watched chan struct{} // closed when the request's goroutine has let go of the client
+}
+
+func (s *Server) serveGuest(c *client, to destination) bool {
+	head := &c.ctx.Request.Header
+	guest, refused := s.connect(head, to)
+	if refused != nil {
+		return c.decline(refused)
+	}
+	head.SetNoDefaultContentType(true)
+	head.Del(api.ControlHeader)
+	head.Del(headerTrafficToken)
+	if same(head.Peek(headerAPIKey), s.apiKey) {
+		head.Del(headerAPIKey)
+	}
+
+	x := &exchange{
+		client: c, guest: guest, replies: readers.Get().(*bufio.Reader), toGuest: tolerant{w: guest},
+		sent: make(chan error, 1), watched: make(chan struct{}),
+	}
+	x.replies.Reset(guest)
+	c.within(0)
+	closing := head.ConnectionClose()
+	go x.sendRequest(head.Header(), requestLength(head), head.ConnectionUpgrade())
+
+	more := x.relayReply(to) && !closing
+	x.replies.Reset(nil)
+	readers.Put(x.replies)
+	if more {
+		c.expectNext()
+	} else {
+		c.conn.Close()
+	}
+	<-x.watched
+	return more
+}
+
+// sendRequest passes the request on, and then watches for the client to leave.
+// The first byte of the next request ends the watch, and stays in the buffer.
+func (x *exchange) sendRequest(head []byte, length int, upgrade bool) {
+	defer close(x.watched)
+	w := bufio.NewWriter(&x.toGuest)
+	_, _ = w.Write(head) // copyBody's flush would report it
+	err := copyBody(w, x.r, length)
+	x.sent <- err
+	if err == nil && !upgrade { // what follows an upgrade is the tunnel's, even its end
+		_, err = x.r.Peek(1)
+	}
+	if err != nil && x.settled.CompareAndSwap(false, true) {
+		x.guest.Close()
+	}
+}
+
+// relayReply passes the reply on and disposes of the guest's connection. It
+// reports whether the client's can carry another request.
+func (x *exchange) relayReply(to destination) bool {
+	reusable := false
+	defer func() {
+		if x.settled.CompareAndSwap(false, true) && reusable {
+			x.guest.Recycle()
+		} else {
+			x.guest.Close()
+		}
+	}()
+	reply := fasthttp.AcquireResponse()
+	defer fasthttp.ReleaseResponse(reply)
+	head := &reply.Header
+	if err := x.relayHead(head); err != nil {
+		x.guest.Close()
+		// A hang-up is passed on as one: a 502 would say that the request had not run.
+		if errors.Is(err, errNotHTTP) && x.finishRequest() {
+			x.ctx.Response.SetConnectionClose()
+			x.sendRefusal(&refusal{fasthttp.StatusBadGateway, "The sandbox's port did not answer in HTTP", to.sandboxID, to.port})
+		}
+		return false
+	}
+	if head.StatusCode() == fasthttp.StatusSwitchingProtocols {
+		if x.w.Flush() == nil && x.ctx.Request.Header.ConnectionUpgrade() && x.finishRequest() {
+			x.tunnel()
+		}
+		return false
+	}
+	length := replyLength(head, x.ctx.Request.Header.IsHead())
+	if err := copyBody(x.w, x.replies, length); err != nil {
+		if length == untilClose {
+			_ = x.conn.SetLinger(0) // an orderly close would pass for the end of the body
+		}
+		return false
+	}
+	if length == untilClose || !x.finishRequest() || head.ConnectionClose() {
+		return false
+	}
+	reusable = x.toGuest.err == nil && x.replies.Buffered() == 0 && !x.ctx.Request.Header.ConnectionClose()
+	return true
+}
+
+// relayHead passes on interim replies, and buffers the head of the final one.
+func (x *exchange) relayHead(head *fasthttp.ResponseHeader) error {
+	for range maxInterim {
+		if _, err := x.replies.Peek(1); err != nil {
+			return err
+		}
+		if head.Read(x.replies) != nil {
+			return errNotHTTP
+		}
+		head.SetNoDefaultContentType(true)
+		if err := head.Write(x.w); err != nil {
+			return err
+		}
+		if status := head.StatusCode(); status >= fasthttp.StatusOK || status == fasthttp.StatusSwitchingProtocols {
+			return nil
+		}
+		if err := x.w.Flush(); err != nil {
+			return err
+		}
+	}
+	return errNotHTTP
+}
+
+// finishRequest waits for the rest of a request that was answered before its end.
+func (x *exchange) finishRequest() bool {
+	select {
+	case err := <-x.sent:
+		return err == nil
+	case <-time.After(drainTimeout):
+		return false
+	}
+}
+
+// tunnel relays an upgraded connection until both directions have ended.
+func (x *exchange) tunnel() {
+	<-x.watched
+	relay := func(to interface {
+		io.Writer
+		CloseWrite() error
+	}, from *bufio.Reader) {
+		if copyBody(bufio.NewWriter(to), from, untilClose) != nil || to.CloseWrite() != nil {
+			x.guest.Close()
+			x.conn.Close()
+		}
+	}
+	var up sync.WaitGroup
+	up.Go(func() { relay(x.guest, x.r) })
+	relay(x.conn, x.replies)
+	up.Wait()
+}
+
+// tolerant swallows what follows a failed write. A guest may answer and hang up
+// without reading a request, and the client must still be read to its end.
+type tolerant struct {
+	w   io.Writer
+	err error
+}
+
+func (t *tolerant) Write(p []byte) (int, error) {
+	if t.err == nil {
+		_, t.err = t.w.Write(p)
+	}
+	return len(p), nil
+}

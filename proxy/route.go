@@ -1,0 +1,177 @@
+package proxy
+
+import (
+	"bytes"
+	"context"
+	"crypto/subtle"
+	"errors"
+	"regexp"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/valyala/fasthttp"
+
+	"agentenv/envd/api"
+	"agentenv/sandbox"
+	"agentenv/sandbox/machine"
+)
+
+const (
+	headerSandboxID    = "E2b-Sandbox-Id"
+	headerSandboxPort  = "E2b-Sandbox-Port"
+	headerAccessToken  = "X-Access-Token"
+	headerTrafficToken = "E2b-Traffic-Access-Token"
+	headerAPIKey       = "X-Api-Key"
+
+	dialTimeout = 30 * time.Second
+)
+
+// The SDKs look for these words.
+const (
+	notFound    = "The sandbox was not found"
+	portNotOpen = "The sandbox is running but port is not open"
+)
+
+// destination is a guest's port, or the API if it is zero.
+type destination struct {
+	sandboxID string
+	port      uint16
+}
+
+var sandboxHost = regexp.MustCompile(`^([0-9]+)-([a-zA-Z0-9]+)\.`)
+
+// route goes by host name, then by headers, and last by a signed URL's signature.
+func (s *Server) route(h *fasthttp.RequestHeader) (destination, *refusal) {
+	id, port := h.Peek(headerSandboxID), h.Peek(headerSandboxPort)
+	if match := sandboxHost.FindSubmatch(h.Host()); match != nil {
+		id, port = bytes.ToLower(match[2]), match[1]
+	}
+	if len(id) == 0 {
+		if url, ok := parseSignedURL(h); ok {
+			return s.findSigner(url)
+		}
+		return destination{}, nil
+	}
+	number, err := strconv.ParseUint(string(port), 10, 16)
+	if err != nil || number == 0 {
+		return destination{}, refuse(fasthttp.StatusBadRequest, "the sandbox port %.20q is not a number from 1 to 65535", port)
+	}
+	return destination{string(id), uint16(number)}, nil
+}
+
+// signedURL is a request for /files that carries its own authority.
+type signedURL struct{ path, op, user, expiry, signature string }
+
+func parseSignedURL(h *fasthttp.RequestHeader) (signedURL, bool) {
+	query, ok := bytes.CutPrefix(h.RequestURI(), []byte("/files?"))
+	if !ok {
+		return signedURL{}, false
+	}
+	var args fasthttp.Args
+	args.ParseBytes(query)
+	get := func(name string) string { return string(args.Peek(name)) }
+	url := signedURL{get("path"), "read", get("username"), get("signature_expiration"), get("signature")}
+	if h.IsPost() {
+		url.op = "write"
+	}
+	return url, url.signature != ""
+}
+
+func (u signedURL) signedWith(token string) bool {
+	return same([]byte(u.signature), api.Signature(u.path, u.op, u.user, token, u.expiry))
+}
+
+func (u signedURL) expired() bool {
+	at, err := strconv.ParseInt(u.expiry, 10, 64)
+	return u.expiry != "" && (err != nil || time.Now().Unix() > at)
+}
+
+func same(given []byte, secret string) bool {
+	return subtle.ConstantTimeCompare(given, []byte(secret)) == 1
+}
+
+// findSigner tries every sandbox's token, since the URL names no sandbox.
+func (s *Server) findSigner(url signedURL) (destination, *refusal) {
+	if s.searches.Tokens() < 1 {
+		return destination{}, refuse(fasthttp.StatusTooManyRequests, "too many signed URLs that no sandbox signed; try again in a second")
+	}
+	for _, info := range s.sandboxes.List() {
+		if url.signedWith(info.AccessToken) {
+			return destination{info.ID, api.Port}, nil
+		}
+	}
+	s.searches.Allow()
+	return destination{}, refuse(fasthttp.StatusUnauthorized, "invalid signature")
+}
+
+// mayWake stands in for envd's own check, which a paused guest cannot make.
+func mayWake(h *fasthttp.RequestHeader, to destination, info sandbox.Info) bool {
+	if to.port != api.Port || same(h.Peek(headerAccessToken), info.AccessToken) {
+		return true
+	}
+	url, ok := parseSignedURL(h)
+	return ok && url.signedWith(info.AccessToken) && !url.expired()
+}
+
+// connect checks the request's right to its destination, and dials it.
+func (s *Server) connect(h *fasthttp.RequestHeader, to destination) (*machine.Conn, *refusal) {
+	info, err := s.sandboxes.Get(to.sandboxID)
+	if err != nil {
+		return nil, to.absent(err)
+	}
+	if info.Private && to.port != api.Port && !same(h.Peek(headerTrafficToken), info.TrafficToken) {
+		return nil, to.refuse(fasthttp.StatusForbidden, "The sandbox is private, and the "+headerTrafficToken+" header is missing or wrong")
+	}
+	// A pause may come between finding the machine and dialling it.
+	for range 3 {
+		var vm *machine.Machine
+		vm, err = s.sandboxes.Serving(to.sandboxID)
+		if errors.Is(err, sandbox.ErrPaused) && info.AutoResume {
+			if !mayWake(h, to, info) {
+				return nil, to.refuse(fasthttp.StatusUnauthorized, "The sandbox is paused, and only its access token wakes it")
+			}
+			vm, err = s.sandboxes.Wake(to.sandboxID)
+		}
+		if err != nil {
+			break
+		}
+		var conn *machine.Conn
+		if conn, err = dial(vm, to.port, !info.HideLoopback); err == nil {
+			return conn, nil
+		}
+		if !errors.Is(err, machine.ErrStopped) {
+			return nil, &refusal{fasthttp.StatusBadGateway, portNotOpen, to.sandboxID, to.port}
+		}
+	}
+	return nil, to.absent(err)
+}
+
+func dial(vm *machine.Machine, port uint16, tryLoopback bool) (*machine.Conn, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
+	defer cancel()
+	conn, err := vm.Dial(ctx, port)
+	if tryLoopback && errors.Is(err, syscall.ECONNREFUSED) {
+		return vm.DialLoopback(ctx, port)
+	}
+	return conn, err
+}
+
+func (to destination) refuse(code int, message string) *refusal {
+	return &refusal{Code: code, Message: message, SandboxID: to.sandboxID}
+}
+
+// absent is the reply for a sandbox that is not running. Anyone may ask, so the
+// cause, which may quote the guest's console, is left to the API.
+func (to destination) absent(err error) *refusal {
+	switch {
+	case errors.Is(err, sandbox.ErrNotFound), errors.Is(err, sandbox.ErrPaused), errors.Is(err, machine.ErrStopped):
+		return to.refuse(fasthttp.StatusBadGateway, notFound)
+	case errors.Is(err, sandbox.ErrLost):
+		return to.refuse(fasthttp.StatusBadGateway, notFound+": it was lost, and its info says why")
+	case errors.Is(err, sandbox.ErrClosed):
+		return to.refuse(fasthttp.StatusServiceUnavailable, "The server is shutting down")
+	default:
+		return to.refuse(fasthttp.StatusBadGateway, "The sandbox is paused and could not be woken; connecting to it says why")
+	}
+}

@@ -1,0 +1,241 @@
+// Package proxy is the server's one port. It sends each HTTP/1.1 request to the
+// guest port that it names, and gives the rest to the API.
+//
+// It reads connections itself, with fasthttp's parsers, because one connection
+// carries both kinds of request and fasthttp's server can neither stream both
+// ways at once nor see a client leave.
+//
+// Invariants:
+//   - Bytes are passed on as they arrive, through buffers of a fixed size.
+//   - A reply that the guest cuts short is cut short for the client too.
+//   - A client's departure closes its connection to the guest.
+//   - No request reaches a guest with envd's control header or the API key.
+package proxy
+
+import (
+	"bufio"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	"github.com/valyala/fasthttp"
+	"golang.org/x/time/rate"
+
+	"agentenv/sandbox"
+)
+
+const (
+	// bufferSize is that of each read buffer, and so the limit on a head.
+	bufferSize = 32 << 10
+	// maxAPIBody bounds a request to the API. A guest's requests have no bound.
+	maxAPIBody = 1 << 20
+
+	idleTimeout    = 11 * time.Minute // beyond any SDK's, so that they hang up first
+	requestTimeout = time.Minute      // for a head, and for an API request's body and reply
+	drainTimeout   = 10 * time.Second // for the rest of a body that has been answered early
+)
+
+// Server serves the port.
+type Server struct {
+	sandboxes *sandbox.Manager
+	api       fasthttp.RequestHandler
+	apiKey    string
+	searches  *rate.Limiter // failed searches for a signed URL's sandbox
+
+	handlers sync.WaitGroup
+	mu       sync.Mutex
+	clients  map[*client]struct{}
+	closed   bool
+}
+
+// New returns a server for sandboxes' traffic that gives other requests to api.
+func New(sandboxes *sandbox.Manager, api fasthttp.RequestHandler, apiKey string) *Server {
+	return &Server{
+		sandboxes: sandboxes, api: api, apiKey: apiKey,
+		searches: rate.NewLimiter(20, 100), clients: map[*client]struct{}{},
+	}
+}
+
+// Serve accepts connections until l is closed.
+func (s *Server) Serve(l *net.TCPListener) {
+	for {
+		conn, err := l.AcceptTCP()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil { // out of descriptors, most likely
+			slog.Warn("cannot accept a connection", "error", err)
+			time.Sleep(100 * time.Millisecond)
+			continue
+		}
+		s.admit(&client{conn: conn, r: bufio.NewReaderSize(conn, bufferSize), w: bufio.NewWriter(conn)})
+	}
+}
+
+func (s *Server) admit(c *client) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		c.conn.Close()
+		return
+	}
+	s.clients[c] = struct{}{}
+	s.handlers.Go(func() {
+		defer func() {
+			if fault := recover(); fault != nil { // one request must not take every sandbox with it
+				slog.Error("a request panicked", "panic", fault, "stack", string(debug.Stack()))
+			}
+			c.conn.Close()
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			delete(s.clients, c)
+		}()
+		c.ctx.Init2(c.conn, nil, false)
+		c.expectNext()
+		for s.serveOne(c) {
+		}
+	})
+}
+
+// Close lets API calls under way send their replies, and ends every connection.
+func (s *Server) Close() {
+	each := func(do func(*net.TCPConn) error) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.closed = true
+		for c := range s.clients {
+			_ = do(c.conn) // fails only if it is closed already
+		}
+	}
+	each((*net.TCPConn).CloseRead)
+	defer time.AfterFunc(5*time.Second, func() { each((*net.TCPConn).Close) }).Stop()
+	s.handlers.Wait()
+}
+
+// client is one connection and its current request.
+type client struct {
+	conn *net.TCPConn
+	r    *bufio.Reader
+	w    *bufio.Writer
+	ctx  fasthttp.RequestCtx
+}
+
+// within gives reads and writes d from now, or for ever if it is zero.
+func (c *client) within(d time.Duration) {
+	var deadline time.Time
+	if d > 0 {
+		deadline = time.Now().Add(d)
+	}
+	_ = c.conn.SetDeadline(deadline) // the next read or write reports a closed connection
+}
+
+func (c *client) expectNext() { c.within(idleTimeout) }
+
+// serveOne serves a request, and reports whether another may follow.
+func (s *Server) serveOne(c *client) bool {
+	if _, err := c.r.Peek(1); err != nil {
+		return false
+	}
+	c.within(requestTimeout)
+	c.ctx.Request.Reset()
+	c.ctx.Response.Reset()
+	c.ctx.ResetUserValues()
+	if err := c.ctx.Request.Header.Read(c.r); errors.As(err, new(*fasthttp.ErrSmallBuffer)) {
+		return c.hangUp(refuse(fasthttp.StatusRequestHeaderFieldsTooLarge, "the request's headers are over %d KiB", bufferSize>>10))
+	} else if err != nil {
+		return c.hangUp(refuse(fasthttp.StatusBadRequest, "the request is not valid HTTP/1.1"))
+	}
+	to, refused := s.route(&c.ctx.Request.Header)
+	switch {
+	case refused != nil:
+		return c.decline(refused)
+	case to.sandboxID == "":
+		return s.serveAPI(c)
+	default:
+		return s.serveGuest(c, to)
+	}
+}
+
+func (s *Server) serveAPI(c *client) bool {
+	req := &c.ctx.Request
+	tooLarge := refuse(fasthttp.StatusRequestEntityTooLarge, "the request's body is over %d MiB", maxAPIBody>>20)
+	if req.Header.ContentLength() > maxAPIBody {
+		return c.hangUp(tooLarge)
+	}
+	if req.MayContinue() {
+		if _, err := io.WriteString(c.conn, "HTTP/1.1 100 Continue\r\n\r\n"); err != nil {
+			return false
+		}
+	}
+	if err := req.ContinueReadBody(c.r, maxAPIBody, false); errors.Is(err, fasthttp.ErrBodyTooLarge) {
+		return c.hangUp(tooLarge)
+	} else if err != nil {
+		return c.hangUp(refuse(fasthttp.StatusBadRequest, "the request's body is cut short or badly chunked"))
+	}
+	s.api(&c.ctx)
+	return c.send()
+}
+
+// send writes c.ctx.Response, and reports whether another request may follow.
+func (c *client) send() bool {
+	resp := &c.ctx.Response
+	resp.SkipBody = c.ctx.Request.Header.IsHead()
+	if c.ctx.Request.Header.ConnectionClose() || !c.ctx.Request.Header.IsHTTP11() {
+		resp.SetConnectionClose()
+	}
+	c.within(requestTimeout)
+	defer c.expectNext()
+	return resp.Write(c.w) == nil && c.w.Flush() == nil && !resp.ConnectionClose()
+}
+
+// refusal is a reply of the proxy's own, in E2B's shape.
+type refusal struct {
+	Code      int    `json:"code"`
+	Message   string `json:"message"`
+	SandboxID string `json:"sandboxId,omitempty"`
+	Port      uint16 `json:"port,omitempty"`
+}
+
+func refuse(code int, format string, args ...any) *refusal {
+	return &refusal{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+func (c *client) sendRefusal(r *refusal) bool {
+	body, _ := json.Marshal(r) // strings and numbers always encode
+	c.ctx.SetStatusCode(r.Code)
+	c.ctx.SetContentType("application/json")
+	c.ctx.SetBody(body)
+	return c.send()
+}
+
+// decline refuses a request whose body has not been read.
+func (c *client) decline(r *refusal) bool {
+	head := &c.ctx.Request.Header
+	if c.ctx.Request.MayContinue() || head.ConnectionClose() {
+		return c.hangUp(r)
+	}
+	if !c.sendRefusal(r) {
+		return false
+	}
+	c.within(drainTimeout)
+	defer c.expectNext()
+	return copyBody(bufio.NewWriter(io.Discard), c.r, requestLength(head)) == nil
+}
+
+// hangUp refuses a request and ends the connection. Closing with bytes unread
+// would send a reset, which can overtake the reply, so it reads on for a while.
+func (c *client) hangUp(r *refusal) bool {
+	c.ctx.Response.SetConnectionClose()
+	c.sendRefusal(r)
+	c.within(drainTimeout)
+	if c.conn.CloseWrite() == nil {
+		_, _ = io.Copy(io.Discard, c.r) // either way the connection ends
+	}
+	return false
+}

@@ -1,0 +1,80 @@
+package sandbox
+
+import (
+	"errors"
+	"log/slog"
+	"time"
+)
+
+const (
+	// expiryRetry is how long a sandbox runs on after its expiry has failed.
+	expiryRetry = 10 * time.Second
+	// lostRetention is how long a lost sandbox with no pause to its name is remembered.
+	lostRetention = 24 * time.Hour
+)
+
+// SetTimeout moves a running sandbox's deadline, either way, to timeout from now.
+func (m *Manager) SetTimeout(id string, timeout time.Duration) error {
+	return m.whileRunning(id, func(s *sandbox) error {
+		return m.update(s, func(r *Record) { r.EndAt = time.Now().UTC().Add(timeout) })
+	})
+}
+
+// Extend sees that a running sandbox has at least timeout left.
+func (m *Manager) Extend(id string, timeout time.Duration) error {
+	return m.whileRunning(id, func(s *sandbox) error { return m.extend(s, timeout) })
+}
+
+func (m *Manager) extend(s *sandbox, timeout time.Duration) error {
+	deadline := time.Now().UTC().Add(timeout)
+	if !deadline.After(s.record.EndAt) {
+		return nil
+	}
+	return m.update(s, func(r *Record) { r.EndAt = deadline })
+}
+
+// due is when a sandbox expires, if it does.
+func (s *sandbox) due() (time.Time, bool) {
+	switch r := &s.record; {
+	case s.removed:
+	case r.State == Running:
+		return r.EndAt, true
+	case r.State == Lost && r.Snapshot == "":
+		return r.EndAt.Add(lostRetention), true
+	}
+	return time.Time{}, false
+}
+
+// schedule sets a sandbox's timer to suit its record.
+func (m *Manager) schedule(s *sandbox) {
+	if s.timer != nil {
+		s.timer.Stop()
+	}
+	if at, ok := s.due(); ok {
+		m.expireIn(s, time.Until(at))
+	}
+}
+
+func (m *Manager) expireIn(s *sandbox, wait time.Duration) {
+	id := s.record.ID
+	s.timer = time.AfterFunc(wait, func() {
+		if err := m.exclusively(id, m.expire); err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrClosed) {
+			slog.Error("a sandbox's expiry failed and will be tried again", "sandbox", id, "error", err)
+		}
+	})
+}
+
+func (m *Manager) expire(s *sandbox) (err error) {
+	switch at, ok := s.due(); {
+	case !ok || time.Now().Before(at): // an operation came first, or the clock was set back
+		m.schedule(s)
+	case s.record.State == Running && s.record.AutoPause:
+		err = m.pause(s, false)
+	default:
+		err = m.remove(s)
+	}
+	if err != nil {
+		m.expireIn(s, expiryRetry)
+	}
+	return err
+}

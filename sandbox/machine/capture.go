@@ -1,0 +1,108 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"agentenv/internal/ident"
+	"agentenv/snapshot"
+	"agentenv/vmm"
+)
+
+// After says what the guest does once it has been captured.
+type After bool
+
+// A frozen guest must be stopped or thawed by the caller.
+const (
+	CarryOn    After = false
+	StayFrozen After = true
+)
+
+// stateAllowance is the staging space set aside for a VMM's state and a manifest.
+const stateAllowance = 4 << 20
+
+// Capture returns a held snapshot of the guest as it is. After an error the
+// guest is running and its next capture is whole, unless its VMM has died.
+//
+// It takes no context: a capture that is cut short saves nothing.
+func (m *Machine) Capture(after After) (*snapshot.Snapshot, error) {
+	m.busy.Lock()
+	defer m.busy.Unlock()
+	waiting, cancel := context.WithTimeout(context.Background(), stagingTimeout)
+	defer cancel()
+	release, err := m.rt.storage.Reserve(waiting, m.current.MemoryBytes()+stateAllowance)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	// Most of the disk's dirty pages are written back here, while the guest still runs.
+	if err := m.disk.Flush(); err != nil {
+		return nil, err
+	}
+
+	next, state, err := m.freezeAndCut()
+	if err != nil {
+		return nil, errors.Join(err, m.Thaw())
+	}
+	if after == CarryOn {
+		err = m.Thaw()
+	}
+	// From the cut on, the machine's next capture needs these layers whatever else fails.
+	snap, stageErr := m.rt.snapshots.Add(next, state)
+	m.latest.Release()
+	m.latest, m.current = snap, next
+	if stageErr != nil && after == StayFrozen {
+		err = m.Thaw()
+	}
+	if err := errors.Join(stageErr, err); err != nil {
+		return nil, err
+	}
+	return snap.Hold(), nil
+}
+
+// freezeAndCut is all that happens while the guest is frozen.
+func (m *Machine) freezeAndCut() (next snapshot.Manifest, state []byte, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), captureTimeout)
+	defer cancel()
+	m.frozenAt = time.Now()
+	if err := m.vm.Freeze(ctx); err != nil {
+		return next, nil, err
+	}
+	diff, err := m.vm.Save(ctx)
+	if err != nil {
+		return next, nil, err
+	}
+	id := ident.New()
+	memoryLayer, diskLayer := id+".memory", id+".disk"
+	diskChanged, err := m.disk.Capture(diff.Path, memoryLayer, diskLayer)
+	if err != nil {
+		return next, nil, err
+	}
+
+	next = m.current
+	next.ID, next.Parent, next.CreatedAt, next.VMMVersion = id, m.current.ID, time.Now().UTC(), diff.Version
+	if diff.Base == vmm.SinceStart {
+		next.Memory = m.startMemory
+	}
+	next.Memory = append(slices.Clip(next.Memory), memoryLayer)
+	if diskChanged {
+		next.Disk = append(slices.Clip(next.Disk), diskLayer)
+	}
+	return next, diff.State, nil
+}
+
+// Thaw lets a frozen guest run on. One that cannot is killed, so that it is
+// never shown as running.
+func (m *Machine) Thaw() error {
+	ctx, cancel := context.WithTimeout(context.Background(), captureTimeout)
+	defer cancel()
+	if err := m.vm.Thaw(ctx); err != nil {
+		defer m.vm.Kill()
+		return m.Explain(fmt.Errorf("the guest could not be thawed: %w", err))
+	}
+	m.frozenFor += time.Since(m.frozenAt)
+	return nil
+}

@@ -1,0 +1,169 @@
+package machine
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"agentenv/envd/api"
+	"agentenv/internal/ident"
+)
+
+// maxReply bounds what is read of a control reply: the guest is not trusted.
+const maxReply = 16 << 10
+
+// clockTolerance is how far behind a guest's clock may be left. The time that
+// it is told is stale by however long the request takes to be served.
+const clockTolerance = 250 * time.Millisecond
+
+// Init gives the guest an identity, the time and fresh entropy.
+func (m *Machine) Init(ctx context.Context, identity api.Init) error {
+	identity.Entropy = ident.Bytes(64)
+	var sent time.Time
+	err := m.control(ctx, api.RouteInit, func() any {
+		sent = time.Now()
+		identity.UnixNano = sent.UnixNano()
+		return identity
+	})
+	if err != nil || time.Since(sent) <= clockTolerance {
+		return err
+	}
+	return m.setClock(ctx)
+}
+
+// CorrectClock sets the guest's clock if freezes may have left it far enough
+// behind to matter. The caller must not let a capture overlap it, or that
+// snapshot would set the old time when restored.
+func (m *Machine) CorrectClock() error {
+	if m.frozenFor <= clockTolerance {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), clockTimeout)
+	defer cancel()
+	err := m.setClock(ctx)
+	if err == nil {
+		m.frozenFor = 0
+	}
+	return err
+}
+
+func (m *Machine) setClock(ctx context.Context) (err error) {
+	for range 3 {
+		var sent time.Time
+		err = m.control(ctx, api.RouteClock, func() any {
+			sent = time.Now()
+			return api.Clock{UnixNano: sent.UnixNano()}
+		})
+		if err != nil || time.Since(sent) <= clockTolerance {
+			break
+		}
+	}
+	return err
+}
+
+// Sync has the guest write its dirty file data to its disk.
+func (m *Machine) Sync(ctx context.Context) error { return m.control(ctx, api.RouteSync, nil) }
+
+// control calls one of envd's control routes, waiting for envd to listen if need
+// be. body, which may be nil, is called at the last moment.
+func (m *Machine) control(ctx context.Context, route string, body func() any) error {
+	conn, err := m.awaitEnvd(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	var payload []byte
+	if body != nil {
+		if payload, err = json.Marshal(body()); err != nil {
+			return err
+		}
+	}
+	if err := writeControl(conn, route, payload); err != nil {
+		return errors.Join(ctx.Err(), err)
+	}
+	resp, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxReply)), nil)
+	if err != nil {
+		return fmt.Errorf("envd %s: %w", route, errors.Join(ctx.Err(), err))
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusNoContent {
+		return nil
+	}
+	var failure api.Error
+	_ = json.NewDecoder(resp.Body).Decode(&failure) // the status stands without it
+	return fmt.Errorf("envd %s: status %d: %q", route, resp.StatusCode, failure.Message)
+}
+
+func writeControl(w io.Writer, target string, payload []byte) error {
+	request := fmt.Appendf(nil, "POST %s HTTP/1.1\r\nHost: envd\r\n%s: 1\r\nContent-Length: %d\r\n\r\n", target, api.ControlHeader, len(payload))
+	_, err := w.Write(append(request, payload...))
+	return err
+}
+
+// awaitEnvd dials until envd listens. After a restore it does at once.
+func (m *Machine) awaitEnvd(ctx context.Context) (*Conn, error) {
+	for {
+		attempt, cancel := context.WithTimeout(ctx, 3*time.Second) // before TCP's retries grow far apart
+		conn, err := m.dial(attempt, api.Port)
+		cancel()
+		if err == nil || errors.Is(err, ErrStopped) {
+			return conn, err
+		}
+		select {
+		case <-time.After(20 * time.Millisecond):
+		case <-m.Done():
+			return nil, ErrStopped
+		case <-ctx.Done():
+			return nil, fmt.Errorf("envd is not listening: %w", err)
+		}
+	}
+}
+
+// DialLoopback connects, through envd, to a port on the guest's loopback.
+func (m *Machine) DialLoopback(ctx context.Context, port uint16) (_ *Conn, err error) {
+	conn, err := m.dial(ctx, api.Port)
+	if err != nil {
+		return nil, err
+	}
+	cancelled := context.AfterFunc(ctx, func() { conn.Close() })
+	defer func() {
+		if !cancelled() && err == nil {
+			err = ctx.Err()
+		}
+		if err != nil {
+			conn.Close()
+		}
+	}()
+	if err := writeControl(conn, fmt.Sprintf("%s?port=%d", api.RouteDial, port), nil); err != nil {
+		return nil, err
+	}
+	head, err := readHead(conn)
+	if err != nil {
+		return nil, err
+	}
+	if !strings.HasPrefix(head, "HTTP/1.1 101") {
+		return nil, fmt.Errorf("nothing listens on port %d", port)
+	}
+	return conn, nil
+}
+
+// readHead reads a reply's head and not a byte of the stream that follows it.
+func readHead(conn net.Conn) (string, error) {
+	head, b := make([]byte, 0, 256), make([]byte, 1)
+	for !bytes.HasSuffix(head, []byte("\r\n\r\n")) && len(head) < maxReply {
+		if _, err := io.ReadFull(conn, b); err != nil {
+			return "", err
+		}
+		head = append(head, b[0])
+	}
+	return string(head), nil
+}

@@ -1,0 +1,161 @@
+package sandbox
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	"agentenv/sandbox/machine"
+	"agentenv/snapshot"
+)
+
+// Manager is every sandbox on this node. It is safe for concurrent use.
+type Manager struct {
+	runtime   *machine.Runtime
+	snapshots *snapshot.Store
+	records   *Records
+
+	operations sync.WaitGroup
+	watchers   sync.WaitGroup
+
+	mu        sync.Mutex
+	closed    bool
+	sandboxes map[string]*sandbox
+}
+
+// begin admits an operation, which must call operations.Done.
+func (m *Manager) begin() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return ErrClosed
+	}
+	m.operations.Add(1)
+	return nil
+}
+
+func (m *Manager) find(id string) (*sandbox, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if s := m.sandboxes[id]; s != nil {
+		return s, nil
+	}
+	return nil, ErrNotFound
+}
+
+func (m *Manager) all() []*sandbox {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.Collect(maps.Values(m.sandboxes))
+}
+
+// exclusively runs fn as the only operation on a sandbox, in whatever state.
+func (m *Manager) exclusively(id string, fn func(*sandbox) error) error {
+	if err := m.begin(); err != nil {
+		return err
+	}
+	defer m.operations.Done()
+	s, err := m.find(id)
+	if err != nil {
+		return err
+	}
+	s.op.Lock()
+	defer s.op.Unlock()
+	if s.removed {
+		return ErrNotFound
+	}
+	return fn(s)
+}
+
+// whileRunning is exclusively for the operations that need a running sandbox.
+func (m *Manager) whileRunning(id string, fn func(*sandbox) error) error {
+	return m.exclusively(id, func(s *sandbox) error {
+		if err := s.check(); err != nil {
+			return err
+		}
+		if s.record.State == Paused {
+			return ErrPaused
+		}
+		return fn(s)
+	})
+}
+
+// update stores a changed record, and only then lets it be seen.
+func (m *Manager) update(s *sandbox, change func(*Record)) error {
+	record := s.record
+	change(&record)
+	if err := m.records.put(record); err != nil {
+		return err
+	}
+	s.set(func() { s.record = record })
+	m.schedule(s)
+	return nil
+}
+
+// Get describes a sandbox.
+func (m *Manager) Get(id string) (Info, error) {
+	s, err := m.find(id)
+	if err != nil {
+		return Info{}, err
+	}
+	return s.info()
+}
+
+// List describes the running and paused sandboxes, in no order.
+func (m *Manager) List() []Info {
+	var infos []Info
+	for _, s := range m.all() {
+		if info, err := s.info(); err == nil {
+			infos = append(infos, info)
+		}
+	}
+	return infos
+}
+
+// WaitDurable returns once every capture of a sandbox so far is durable.
+func (m *Manager) WaitDurable(ctx context.Context, id string) error {
+	s, err := m.find(id)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	captures := slices.Clone(s.captures)
+	s.mu.Unlock()
+	for _, capture := range captures {
+		if err := capture.Wait(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// LastPause holds the snapshot with this id if a lost sandbox left it.
+func (m *Manager) LastPause(snapshotID string) (*snapshot.Snapshot, error) {
+	for _, s := range m.all() {
+		if info, _ := s.info(); info.State == Lost && info.Snapshot == snapshotID {
+			return m.snapshots.Get(snapshotID)
+		}
+	}
+	return nil, ErrNotFound
+}
+
+// Serving returns the machine that serves a sandbox's traffic. If the sandbox
+// is being paused or resumed, it waits to see how that ends.
+func (m *Manager) Serving(id string) (*machine.Machine, error) {
+	s, err := m.find(id)
+	if err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	vm := s.machine
+	s.mu.Unlock()
+	if vm != nil {
+		return vm, nil
+	}
+	err = m.whileRunning(id, func(s *sandbox) error {
+		vm = s.machine
+		return nil
+	})
+	return vm, err
+}

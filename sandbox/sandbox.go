@@ -1,0 +1,144 @@
+// Package sandbox is the lifecycle of sandboxes.
+//
+//	create, fork ──▶ running ──pause, expiry──▶ paused
+//	                  │  ▲                       │ │
+//	                  │  └────connect, request───┘ │
+//	     its VM dies  ▼                            │ its capture did not
+//	                 lost ◀────────────────────────┘ survive a power cut
+//
+// Kill removes a sandbox in any state.
+//
+// Invariants:
+//   - One operation runs on a sandbox at a time, and one that fails leaves it as it was.
+//   - A change is on disk before it is acknowledged.
+//   - A sandbox is taken out of service before its VM stops, so a client whose
+//     stream breaks is already told that it is not running.
+//   - A sandbox never goes back to an older capture in silence: it is lost, and says why.
+//
+// Lock order: sandbox.op, then sandbox.mu or Manager.mu. Only op is held across I/O.
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"agentenv/sandbox/machine"
+	"agentenv/snapshot"
+	"agentenv/vmm"
+)
+
+// State is where a sandbox is in its life.
+type State string
+
+// The states.
+const (
+	Running State = "running"
+	Paused  State = "paused"
+	Lost    State = "lost"
+)
+
+// Errors that callers tell apart.
+var (
+	ErrNotFound = errors.New("the sandbox was not found")
+	ErrPaused   = errors.New("the sandbox is paused")
+	ErrLost     = errors.New("the sandbox was lost")
+	ErrClosed   = errors.New("the server is shutting down")
+)
+
+// Options are what a user chooses at create. Forks inherit them.
+type Options struct {
+	TemplateID string            `json:"templateID"`
+	Alias      string            `json:"alias,omitempty"`
+	Metadata   map[string]string `json:"metadata,omitempty"`
+	AutoPause  bool              `json:"autoPause"`
+	AutoResume bool              `json:"autoResume"`
+	// Private makes every port but envd's ask for the traffic token.
+	Private bool `json:"private"`
+	// HideLoopback keeps services that listen only on the guest's loopback from the proxy.
+	HideLoopback bool `json:"hideLoopback"`
+}
+
+// Record is what is known of a sandbox, and what is stored.
+type Record struct {
+	ID string `json:"id"`
+	Options
+	vmm.Shape
+	DiskMB       int    `json:"diskMB"`
+	Envd         string `json:"envd"`
+	AccessToken  string `json:"accessToken"`
+	TrafficToken string `json:"trafficToken"`
+
+	State     State     `json:"state"`
+	StartedAt time.Time `json:"startedAt"`
+	// EndAt is a running sandbox's deadline, and otherwise when it stopped running.
+	EndAt time.Time `json:"endAt"`
+	// Timeout is the lifetime that it was last started with.
+	Timeout time.Duration `json:"timeoutNanos"`
+
+	// Snapshot is its latest pause, if it has had one.
+	Snapshot string `json:"snapshot,omitempty"`
+	// Suspended marks a pause made by the server's shutdown, which the next
+	// start undoes. EndAt is then still the deadline.
+	Suspended bool `json:"suspended,omitempty"`
+	// Cause is why it was lost.
+	Cause string `json:"cause,omitempty"`
+}
+
+// Info is a sandbox as it is now.
+type Info struct {
+	Record
+	// Durable says that every capture of it so far is safe against power loss.
+	Durable bool
+}
+
+type sandbox struct {
+	op sync.Mutex // held for the whole of an operation
+
+	// Guarded by op.
+	paused *snapshot.Snapshot // holds Record.Snapshot
+	timer  *time.Timer
+
+	// Written under both op and mu, so read under either.
+	mu       sync.Mutex
+	record   Record
+	machine  *machine.Machine // nil while out of service
+	captures []*snapshot.Durability
+	removed  bool
+}
+
+// check returns why the sandbox can serve no operation but kill. It needs op or mu.
+func (s *sandbox) check() error {
+	switch {
+	case s.removed:
+		return ErrNotFound
+	case s.record.State != Lost:
+		return nil
+	case s.record.Snapshot != "":
+		return fmt.Errorf("%w: %s. Its last pause is kept: create a sandbox from the template %q", ErrLost, s.record.Cause, s.record.Snapshot)
+	default:
+		return fmt.Errorf("%w: %s", ErrLost, s.record.Cause)
+	}
+}
+
+func (s *sandbox) set(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change()
+}
+
+func (s *sandbox) info() (Info, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	pending := slices.ContainsFunc(s.captures, func(d *snapshot.Durability) bool { return !d.Durable() })
+	return Info{Record: s.record, Durable: !pending}, s.check()
+}
+
+// follow counts snap among the captures that Info.Durable speaks of.
+func (s *sandbox) follow(snap *snapshot.Snapshot) {
+	s.set(func() {
+		s.captures = append(slices.DeleteFunc(s.captures, (*snapshot.Durability).Durable), snap.Durability)
+	})
+}

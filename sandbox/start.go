@@ -1,0 +1,172 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"agentenv/envd/api"
+	"agentenv/internal/ident"
+	"agentenv/sandbox/machine"
+	"agentenv/snapshot"
+)
+
+// wakeTimeout is the least lifetime that a sandbox woken by a request is given.
+const wakeTimeout = 5 * time.Minute
+
+// Started is the outcome of starting one of several sandboxes.
+type Started struct {
+	Info
+	Err error
+}
+
+// Create starts a sandbox from a snapshot. env is laid over the snapshot's variables.
+func (m *Manager) Create(from *snapshot.Snapshot, options Options, env map[string]string, timeout time.Duration) (Info, error) {
+	if err := m.begin(); err != nil {
+		return Info{}, err
+	}
+	defer m.operations.Done()
+	started := m.spawn(from, options, env, timeout, 1, true)[0]
+	return started.Info, started.Err
+}
+
+// Fork starts count copies of a running sandbox, which is frozen once and
+// carries on. Each copy succeeds or fails alone.
+func (m *Manager) Fork(id string, count int, timeout time.Duration) ([]Started, error) {
+	if err := m.begin(); err != nil {
+		return nil, err
+	}
+	defer m.operations.Done()
+	snap, source, err := m.Snapshot(id)
+	if err != nil {
+		return nil, err
+	}
+	defer snap.Release()
+	return m.spawn(snap, source.Options, nil, timeout, count, false), nil
+}
+
+// spawn restores from count times. Lifetimes start together, when all are up.
+func (m *Manager) spawn(from *snapshot.Snapshot, options Options, env map[string]string, timeout time.Duration, count int, popular bool) []Started {
+	results, machines := make([]Started, count), make([]*machine.Machine, count)
+	var restores sync.WaitGroup
+	for i := range results {
+		r := &results[i]
+		r.Record = Record{
+			ID: ident.New(), Options: options, Shape: from.Shape, DiskMB: from.DiskMB, Envd: from.Envd,
+			AccessToken: ident.Secret(), TrafficToken: ident.Secret(),
+		}
+		restores.Go(func() {
+			machines[i], r.Err = m.runtime.Restore(context.Background(), from, r.identity(env), popular)
+		})
+	}
+	restores.Wait()
+
+	var records []Record
+	for i := range results {
+		if r := &results[i]; r.Err == nil {
+			r.run(timeout)
+			records = append(records, r.Record)
+		}
+	}
+	err := m.records.put(records...)
+	for i := range results {
+		switch r := &results[i]; {
+		case r.Err != nil:
+		case err != nil:
+			r.Err = err
+			machines[i].Stop()
+		default:
+			r.Info = m.admit(r.Record, machines[i], from)
+		}
+	}
+	return results
+}
+
+func (r *Record) identity(env map[string]string) api.Init {
+	return api.Init{SandboxID: r.ID, TemplateID: r.TemplateID, AccessToken: r.AccessToken, EnvVars: env}
+}
+
+func (r *Record) run(timeout time.Duration) {
+	now := time.Now().UTC()
+	r.State, r.StartedAt, r.EndAt, r.Timeout, r.Suspended = Running, now, now.Add(timeout), timeout, false
+}
+
+func (m *Manager) admit(record Record, vm *machine.Machine, from *snapshot.Snapshot) Info {
+	s := &sandbox{record: record}
+	s.op.Lock()
+	defer s.op.Unlock()
+	s.follow(from)
+	m.serve(s, vm)
+	m.schedule(s)
+	m.mu.Lock()
+	m.sandboxes[record.ID] = s
+	m.mu.Unlock()
+	slog.Info("sandbox started", "sandbox", record.ID, "snapshot", from.ID)
+	info, _ := s.info() // it is running
+	return info
+}
+
+// serve puts vm in service, and sees that its death is noticed.
+func (m *Manager) serve(s *sandbox, vm *machine.Machine) {
+	s.set(func() { s.machine = vm })
+	m.watchers.Go(func() {
+		<-vm.Done()
+		s.op.Lock()
+		defer s.op.Unlock()
+		if s.machine == vm {
+			m.lose(s, vm.Explain(errors.New("its VM stopped by itself")).Error())
+		}
+	})
+}
+
+// Connect resumes a paused sandbox for timeout, or sees that a running one has
+// at least that long left.
+func (m *Manager) Connect(id string, timeout time.Duration) (info Info, resumed bool, err error) {
+	err = m.exclusively(id, func(s *sandbox) error {
+		err := s.check()
+		switch resumed = s.record.State == Paused; {
+		case err != nil:
+		case resumed:
+			err = m.resume(s, func(r *Record) { r.run(timeout) })
+		default:
+			err = m.extend(s, timeout)
+		}
+		info, _ = s.info()
+		return err
+	})
+	return info, resumed, err
+}
+
+// Wake resumes a paused sandbox that allows it, for a request that is waiting.
+func (m *Manager) Wake(id string) (vm *machine.Machine, err error) {
+	err = m.exclusively(id, func(s *sandbox) error {
+		err := s.check()
+		switch {
+		case err != nil || s.record.State == Running:
+		case s.record.AutoResume:
+			err = m.resume(s, func(r *Record) { r.run(max(r.Timeout, wakeTimeout)) })
+		default:
+			err = ErrPaused
+		}
+		vm = s.machine
+		return err
+	})
+	return vm, err
+}
+
+// resume restores a paused sandbox. running makes its record that of a running one.
+func (m *Manager) resume(s *sandbox, running func(*Record)) error {
+	vm, err := m.runtime.Restore(context.Background(), s.paused, s.record.identity(nil), false)
+	if err != nil {
+		return err
+	}
+	if err := m.update(s, running); err != nil {
+		vm.Stop()
+		return err
+	}
+	m.serve(s, vm)
+	slog.Info("sandbox resumed", "sandbox", s.record.ID)
+	return nil
+}

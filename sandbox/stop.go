@@ -1,0 +1,104 @@
+package sandbox
+
+import (
+	"errors"
+	"log/slog"
+	"time"
+
+	"agentenv/sandbox/machine"
+	"agentenv/snapshot"
+)
+
+// Pause captures a running sandbox and stops its VM.
+func (m *Manager) Pause(id string) error {
+	return m.whileRunning(id, func(s *sandbox) error { return m.pause(s, false) })
+}
+
+func (m *Manager) pause(s *sandbox, suspend bool) error {
+	vm := s.machine
+	s.set(func() { s.machine = nil }) // requests now wait for the outcome
+	snap, err := vm.Capture(machine.StayFrozen)
+	if err == nil {
+		s.follow(snap) // before it is shown as paused, so that it is never shown as durable too soon
+		err = m.update(s, func(r *Record) {
+			r.State, r.Snapshot, r.Suspended = Paused, snap.ID, suspend
+			if !suspend {
+				r.EndAt = time.Now().UTC()
+			}
+		})
+		if err != nil {
+			snap.Release()
+			err = errors.Join(err, vm.Thaw())
+		}
+	}
+	if err != nil {
+		s.set(func() { s.machine = vm })
+		correctClock(s)
+		return err
+	}
+	vm.Stop()
+	s.paused.Release()
+	s.paused = snap
+	slog.Info("sandbox paused", "sandbox", s.record.ID, "snapshot", snap.ID)
+	return nil
+}
+
+// Snapshot captures a running sandbox, which carries on. The caller releases the snapshot.
+func (m *Manager) Snapshot(id string) (snap *snapshot.Snapshot, source Record, err error) {
+	err = m.whileRunning(id, func(s *sandbox) error {
+		defer correctClock(s)
+		if snap, err = s.machine.Capture(machine.CarryOn); err != nil {
+			return err
+		}
+		s.follow(snap)
+		source = s.record
+		return nil
+	})
+	return snap, source, err
+}
+
+// correctClock makes up for the time that a guest was frozen.
+func correctClock(s *sandbox) {
+	if err := s.machine.CorrectClock(); err != nil {
+		slog.Warn("could not correct a guest's clock", "sandbox", s.record.ID, "error", err)
+	}
+}
+
+// Kill removes a sandbox, with all that only it uses.
+func (m *Manager) Kill(id string) error { return m.exclusively(id, m.remove) }
+
+func (m *Manager) remove(s *sandbox) error {
+	if err := m.records.delete(s.record.ID); err != nil {
+		return err
+	}
+	vm := s.machine
+	s.set(func() { s.removed, s.machine = true, nil })
+	m.mu.Lock()
+	delete(m.sandboxes, s.record.ID)
+	m.mu.Unlock()
+	m.schedule(s)
+	if vm != nil {
+		vm.Stop()
+	}
+	s.paused.Release()
+	s.paused = nil
+	slog.Info("sandbox killed", "sandbox", s.record.ID)
+	return nil
+}
+
+// lose marks a sandbox whose state is gone.
+func (m *Manager) lose(s *sandbox, cause string) {
+	vm := s.machine
+	s.set(func() {
+		s.machine = nil
+		s.record.State, s.record.Cause, s.record.EndAt, s.record.Suspended = Lost, cause, time.Now().UTC(), false
+	})
+	if vm != nil {
+		vm.Stop()
+	}
+	m.schedule(s)
+	slog.Error("sandbox lost", "sandbox", s.record.ID, "cause", cause)
+	if err := m.records.put(s.record); err != nil {
+		slog.Error("could not record why a sandbox was lost", "sandbox", s.record.ID, "error", err)
+	}
+}

@@ -1,0 +1,268 @@
+package snapshot
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+
+	"agentenv/internal/format"
+	"agentenv/internal/fsutil"
+	"agentenv/repo"
+	"agentenv/storage"
+)
+
+// Layers is the storage process, as far as a Store needs it.
+type Layers interface {
+	Commit(name string) (storage.Committed, error)
+	Drop(name string) error
+	Layers() ([]string, error)
+}
+
+// Config is what a Store works with.
+type Config struct {
+	Repo   *repo.Repo
+	Layers Layers
+	Staged string // directory for the manifests that are not yet durable
+	Node   string
+}
+
+// Store is every snapshot on this node. It is safe for concurrent use.
+type Store struct {
+	repo    *repo.Repo
+	backend Layers
+	staged  string
+	node    string
+
+	ctx        context.Context // ends when commits should stop retrying
+	stop       context.CancelFunc
+	committing sync.WaitGroup
+	deleting   sync.WaitGroup
+	packers    chan struct{} // bounds the CPU that commits take from guests
+	deleters   chan struct{}
+
+	mu        sync.Mutex
+	snapshots map[string]*Snapshot
+	layers    map[string]*layerRecord
+}
+
+type layerRecord struct {
+	users int // snapshots that name it; guarded by Store.mu
+
+	commit sync.Mutex
+	info   repo.Info // zero until it is durable
+}
+
+// Open loads the snapshots in the repository and in staging. It changes nothing until Sweep.
+func Open(cfg Config) (*Store, error) {
+	s := &Store{
+		repo: cfg.Repo, backend: cfg.Layers, staged: cfg.Staged, node: cfg.Node,
+		packers:   make(chan struct{}, max(1, runtime.NumCPU()/4)),
+		deleters:  make(chan struct{}, 4),
+		snapshots: map[string]*Snapshot{}, layers: map[string]*layerRecord{},
+	}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	return s, errors.Join(s.loadCommitted(), s.loadStaged())
+}
+
+func manifestName(id string) string { return id + ".json" }
+
+func (s *Store) stagedPath(id string) string { return filepath.Join(s.staged, manifestName(id)) }
+
+func (s *Store) loadCommitted() error {
+	names, err := s.repo.List(repo.Manifests)
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		data, err := s.repo.Read(repo.Manifests, name)
+		if err := s.load(name, data, err); err != nil {
+			// Going on without it would have Sweep delete its layers.
+			return fmt.Errorf("cannot read %s/%s in the repository: %w", repo.Manifests, name, err)
+		}
+	}
+	return nil
+}
+
+func (s *Store) loadStaged() error {
+	entries, err := os.ReadDir(s.staged)
+	if err != nil {
+		return err
+	}
+	for _, e := range entries {
+		path := filepath.Join(s.staged, e.Name())
+		id, whole := strings.CutSuffix(e.Name(), ".json")
+		if !whole || s.snapshots[id] != nil { // never acknowledged, or already committed
+			err = os.Remove(path)
+		} else {
+			data, readErr := os.ReadFile(path)
+			err = s.load(e.Name(), data, readErr)
+		}
+		if err != nil {
+			return fmt.Errorf("cannot read %s: %w", path, err)
+		}
+	}
+	return nil
+}
+
+func (s *Store) load(name string, data []byte, err error) error {
+	var doc document
+	if err == nil {
+		err = format.Decode(data, manifestVersion, &doc)
+	}
+	if err != nil {
+		return err
+	}
+	if name != manifestName(doc.ID) {
+		return fmt.Errorf("it describes snapshot %q", doc.ID)
+	}
+	snap := s.registerLocked(doc)
+	for name, info := range doc.Layers {
+		if l := s.layers[name]; l != nil {
+			l.info = info
+		}
+	}
+	if doc.StagedState == nil {
+		close(snap.Durability.settled)
+	}
+	return nil
+}
+
+func (s *Store) registerLocked(doc document) *Snapshot {
+	snap := &Snapshot{
+		Manifest: doc.Manifest, Durability: &Durability{settled: make(chan struct{})},
+		store: s, node: doc.Node, state: doc.StagedState, stateInfo: doc.State,
+	}
+	s.snapshots[snap.ID] = snap
+	for _, name := range snap.layers() {
+		if s.layers[name] == nil {
+			s.layers[name] = &layerRecord{}
+		}
+		s.layers[name].users++
+	}
+	return snap
+}
+
+// Get holds the snapshot with this id. Since a held snapshot is never deleted,
+// an id from a record that is not found has been lost.
+func (s *Store) Get(id string) (*Snapshot, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	snap := s.snapshots[id]
+	if snap == nil {
+		return nil, fmt.Errorf("capture %s was lost: %w", id, ErrLost)
+	}
+	snap.holds++
+	return snap, nil
+}
+
+// Add registers a capture, whose new layers are staged, and starts making it
+// durable. The snapshot is held and whole even if there is an error, which says
+// that it would not survive a crash and so must not be acknowledged.
+func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) {
+	doc := document{Version: manifestVersion, Manifest: m, Node: s.node, StagedState: state}
+	err := s.stage(doc)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	snap := s.registerLocked(doc)
+	snap.holds++
+	s.startCommitLocked(snap)
+	return snap, err
+}
+
+func (s *Store) stage(doc document) error {
+	data, err := json.Marshal(doc)
+	if err != nil {
+		return err
+	}
+	return fsutil.Replace(s.stagedPath(doc.ID), s.staged, 0o600, fsutil.Bytes(data))
+}
+
+// Sweep finishes what an earlier server left: it resumes commits, and deletes
+// the snapshots, states and layers that nothing uses. It is called once, after
+// every owner has taken its holds and before any VM is started.
+func (s *Store) Sweep() error {
+	layers, err := s.backend.Layers()
+	if err != nil {
+		return err
+	}
+	states, err := s.repo.List(repo.States)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	layers = slices.DeleteFunc(layers, func(name string) bool { return s.layers[name] != nil })
+	states = slices.DeleteFunc(states, func(id string) bool { return s.snapshots[id] != nil })
+	for _, snap := range s.snapshots {
+		if snap.node != s.node {
+			snap.holds++ // for a user that we cannot see, as when the records have been moved away
+		}
+		if snap.holds == 0 {
+			s.discardLocked(snap)
+		} else if snap.state != nil {
+			s.startCommitLocked(snap)
+		}
+	}
+	s.mu.Unlock()
+	for _, name := range layers {
+		err = errors.Join(err, s.backend.Drop(name))
+	}
+	for _, id := range states {
+		err = errors.Join(err, s.repo.Delete(repo.States, id))
+	}
+	return err
+}
+
+func (s *Store) discardLocked(snap *Snapshot) {
+	delete(s.snapshots, snap.ID)
+	var unused []string
+	for _, name := range snap.layers() {
+		if s.layers[name].users--; s.layers[name].users == 0 {
+			delete(s.layers, name)
+			unused = append(unused, name)
+		}
+	}
+	s.deleting.Go(func() {
+		s.deleters <- struct{}{}
+		defer func() { <-s.deleters }()
+		if err := s.remove(snap.ID, unused); err != nil {
+			slog.Warn("could not delete a snapshot; the next start will", "snapshot", snap.ID, "error", err)
+		}
+	})
+}
+
+// remove deletes the manifest first, so that none ever names a missing part.
+func (s *Store) remove(id string, layers []string) error {
+	if err := errors.Join(fsutil.Remove(s.stagedPath(id)), s.repo.Delete(repo.Manifests, manifestName(id))); err != nil {
+		return err
+	}
+	err := s.repo.Delete(repo.States, id)
+	for _, name := range layers {
+		err = errors.Join(err, s.backend.Drop(name))
+	}
+	return err
+}
+
+// Close waits until every snapshot is durable, or has failed to become so once
+// more. Those stay in staging for the next start.
+func (s *Store) Close() error {
+	s.stop()
+	s.committing.Wait()
+	s.deleting.Wait()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var errs []error
+	for _, snap := range s.snapshots {
+		if err := snap.Durability.err; err != nil {
+			errs = append(errs, fmt.Errorf("snapshot %s is not durable: %w", snap.ID, err))
+		}
+	}
+	return errors.Join(errs...)
+}

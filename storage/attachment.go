@@ -1,0 +1,131 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"agentenv/internal/undo"
+	"agentenv/layer"
+)
+
+// attachment is what the storage process holds for one VM.
+type attachment struct {
+	layers     *layerTable
+	paths      Paths
+	memorySize int64
+	volume     *layer.Volume
+	abort      func() error // fails the disk's I/O from now on
+
+	mu     sync.Mutex
+	broken error // why no further capture can be whole
+	cuts   undo.Stack
+	undo   undo.Stack
+}
+
+func (s *service) attach(args AttachArgs) (_ *attachment, err error) {
+	a := &attachment{layers: s.layers, memorySize: args.Memory.Size}
+	defer a.undo.OnError(&err)
+	acquire := func(stack Stack, export bool) (*view, error) {
+		v, err := s.views.acquire(stack, export, args.Keep)
+		if err == nil {
+			a.undo.Push(func() error { return s.views.release(v) })
+		}
+		return v, err
+	}
+	memory, err := acquire(args.Memory, true)
+	if err != nil {
+		return nil, err
+	}
+	tools, err := acquire(args.Tools, true)
+	if err != nil {
+		return nil, err
+	}
+	disk, err := acquire(args.Disk, false)
+	if err != nil {
+		return nil, err
+	}
+	a.paths.Memory, a.paths.Tools = memory.path, tools.path
+	a.undo.Push(a.cuts.Run)
+	if a.volume, err = layer.NewVolume(disk.stack, filepath.Join(s.dirs.heads(), args.VM), args.Quota); err != nil {
+		return nil, err
+	}
+	a.undo.Push(a.volume.Close)
+	if s.ublk != nil {
+		return a, s.serveUblk(a)
+	}
+	return a, s.serveFUSE(a, "disk-"+args.VM)
+}
+
+func (s *service) serveUblk(a *attachment) error {
+	dev, err := s.ublk.Add(a.volume)
+	if err != nil {
+		return err
+	}
+	a.undo.Push(dev.Close)
+	a.paths.Disk, a.paths.DiskIsDevice = dev.Path(), true
+	a.abort = func() error { dev.Abort(); return nil }
+	return nil
+}
+
+func (s *service) serveFUSE(a *attachment, name string) error {
+	if err := s.fs.Disk(name, a.volume); err != nil {
+		return err
+	}
+	a.paths.Disk = filepath.Join(s.dirs.fuse(), name)
+	a.abort = sync.OnceValue(func() error { return s.fs.Remove(name) })
+	a.undo.Push(a.abort)
+	return nil
+}
+
+// capture runs while the guest is frozen, so it only renames. It reports
+// whether the disk had changed.
+func (a *attachment) capture(args CaptureArgs) (bool, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.broken != nil {
+		return false, a.broken
+	}
+	staged := a.layers.pagesPath(args.MemoryLayer)
+	if err := os.Rename(args.Diff, staged); err != nil {
+		return false, err
+	}
+	var cut *layer.Handle
+	err := a.checkDiff(staged)
+	if err == nil {
+		cut, err = a.volume.Cut(a.layers.cutPath(args.DiskLayer))
+	}
+	if err != nil {
+		// The VMM has forgotten these pages, so they must go back for its next diff to join.
+		if undoErr := os.Rename(staged, args.Diff); undoErr != nil {
+			a.broken = fmt.Errorf("an earlier capture lost changed memory: %w", undoErr)
+		}
+		return false, errors.Join(err, a.broken)
+	}
+	if cut == nil {
+		return false, nil
+	}
+	e := a.layers.hold(args.DiskLayer)
+	e.open.Lock()
+	e.handle = cut
+	e.open.Unlock()
+	a.cuts.Do(func() { a.layers.release(e) })
+	return true, nil
+}
+
+func (a *attachment) checkDiff(path string) error {
+	st, err := os.Lstat(path)
+	if err == nil && (!st.Mode().IsRegular() || st.Size() != a.memorySize) {
+		err = fmt.Errorf("the VMM's memory diff is not a regular file of %d bytes", a.memorySize)
+	}
+	return err
+}
+
+func (a *attachment) close() error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.broken = errors.New("the disk is closed")
+	return a.undo.Run()
+}

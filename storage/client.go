@@ -1,0 +1,141 @@
+package storage
+
+import (
+	"context"
+	"fmt"
+	"net/rpc"
+	"os"
+	"path/filepath"
+
+	"agentenv/internal/undo"
+	"agentenv/repo"
+)
+
+// Client is the daemon's handle on its storage process. It is safe for
+// concurrent use. Calls have no deadline: a caller that gave up could not know
+// whether the call had taken effect.
+type Client struct {
+	dirs    Dirs
+	repo    *repo.Repo
+	rpc     *rpc.Client
+	status  Status
+	space   *space
+	process *os.Process
+	exited  chan struct{}
+	exitErr error // set before exited is closed
+}
+
+func (c *Client) call(method string, args, reply any) error {
+	if err := c.rpc.Call("Storage."+method, args, reply); err != nil {
+		return fmt.Errorf("storage: %w", err)
+	}
+	return nil
+}
+
+// Dirs says where the data is.
+func (c *Client) Dirs() Dirs { return c.dirs }
+
+// Repo is the repository that layers are committed to.
+func (c *Client) Repo() *repo.Repo { return c.repo }
+
+// Status says how disks are served.
+func (c *Client) Status() Status { return c.status }
+
+// Exited is closed when the storage process has ended.
+func (c *Client) Exited() <-chan struct{} { return c.exited }
+
+// Reserve waits until staging has room for a capture of up to n bytes.
+func (c *Client) Reserve(ctx context.Context, n int64) (release func(), err error) {
+	return c.space.reserve(ctx, n)
+}
+
+// Commit makes a staged layer durable. It may be repeated.
+func (c *Client) Commit(name string) (done Committed, err error) {
+	defer c.space.wake(0)
+	err = c.call("Commit", name, &done)
+	return done, err
+}
+
+// Import stores a sparse image file as a durable layer.
+func (c *Client) Import(name, path string) error {
+	return c.call("Import", ImportArgs{Layer: name, Path: path}, &Empty{})
+}
+
+// Drop deletes a layer, staged or committed.
+func (c *Client) Drop(name string) error {
+	defer c.space.wake(0)
+	return c.call("Drop", name, &Empty{})
+}
+
+// Layers names every layer, staged or committed.
+func (c *Client) Layers() (names []string, err error) {
+	err = c.call("Layers", Empty{}, &names)
+	return names, err
+}
+
+// Attachment is one VM's disk, tools drive, memory and directory.
+type Attachment struct {
+	Paths
+	Dir string // the VM's own, on the staging tmpfs
+
+	client   *Client
+	vm       string
+	device   *os.File // nil unless the disk is a block device
+	flushErr error
+	undo     undo.Stack
+}
+
+// Attach makes what a VM needs.
+func (c *Client) Attach(args AttachArgs) (_ *Attachment, err error) {
+	a := &Attachment{client: c, vm: args.VM, Dir: filepath.Join(c.dirs.vms(), args.VM)}
+	defer a.undo.OnError(&err)
+	if err := os.Mkdir(a.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	a.undo.Push(func() error {
+		defer c.space.wake(0)
+		return os.RemoveAll(a.Dir)
+	})
+	if err := c.call("Attach", args, &a.Paths); err != nil {
+		return nil, err
+	}
+	a.undo.Push(func() error { return c.call("Detach", args.VM, &Empty{}) })
+	if a.DiskIsDevice {
+		// A descriptor hears only of the writeback errors that follow its opening.
+		if a.device, err = os.Open(a.Disk); err != nil {
+			return nil, err
+		}
+		a.undo.Push(a.device.Close)
+	}
+	return a, nil
+}
+
+// Flush writes back what the host has cached of the disk. Once that has
+// failed, the disk lacks writes that the guest saw succeed, so it always fails.
+func (a *Attachment) Flush() error {
+	if a.device != nil && a.flushErr == nil {
+		if err := a.device.Sync(); err != nil {
+			a.flushErr = fmt.Errorf("the disk has lost a write: %w", err)
+		}
+	}
+	return a.flushErr
+}
+
+// Capture stages a frozen VM's memory diff and what it has written to its disk
+// as layers. There is no disk layer if it wrote nothing.
+func (a *Attachment) Capture(diff, memoryLayer, diskLayer string) (diskChanged bool, err error) {
+	// The VMM has flushed, but Firecracker only logs a failure.
+	if err := a.Flush(); err != nil {
+		return false, err
+	}
+	args := CaptureArgs{VM: a.vm, Diff: diff, MemoryLayer: memoryLayer, DiskLayer: diskLayer}
+	err = a.client.call("Capture", args, &diskChanged)
+	return diskChanged, err
+}
+
+// Abort fails the disk's I/O from now on, so that the VMM can be killed without
+// waiting for it.
+func (a *Attachment) Abort() error { return a.client.call("Abort", a.vm, &Empty{}) }
+
+// Close gives everything back. The VMM must have exited.
+func (a *Attachment) Close() error { return a.undo.Run() }

@@ -1,0 +1,205 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"agentenv/internal/fsutil"
+	"agentenv/layer"
+	"agentenv/repo"
+)
+
+// layerTable opens each layer once, wherever it is, for all who read it.
+type layerTable struct {
+	dirs Dirs
+	repo *repo.Repo
+
+	mu      sync.Mutex
+	entries map[string]*layerEntry
+}
+
+type layerEntry struct {
+	name   string
+	refs   int        // guarded by layerTable.mu
+	commit sync.Mutex // held while the layer is packed or dropped
+
+	open   sync.Mutex
+	handle *layer.Handle
+}
+
+func (t *layerTable) hold(name string) *layerEntry {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := t.entries[name]
+	if e == nil {
+		e = &layerEntry{name: name}
+		t.entries[name] = e
+	}
+	e.refs++
+	return e
+}
+
+func (t *layerTable) release(e *layerEntry) {
+	t.mu.Lock()
+	e.refs--
+	last := e.refs == 0
+	if last {
+		delete(t.entries, e.name)
+	}
+	t.mu.Unlock()
+	if last && e.handle != nil {
+		_ = e.handle.Close() // nothing was written through it
+	}
+}
+
+// read returns a held entry's layer.
+func (t *layerTable) read(e *layerEntry) (*layer.Handle, error) {
+	e.open.Lock()
+	defer e.open.Unlock()
+	if e.handle != nil {
+		return e.handle, nil
+	}
+	var err error
+	for _, open := range []func(string) (layer.Layer, io.Closer, error){t.openPages, t.openCut, t.openPacked} {
+		var l layer.Layer
+		var c io.Closer
+		if l, c, err = open(e.name); err == nil {
+			e.handle = layer.NewHandle(l, c)
+			return e.handle, nil
+		}
+		if !errors.Is(err, fs.ErrNotExist) {
+			break
+		}
+	}
+	return nil, fmt.Errorf("open layer %s: %w", e.name, err)
+}
+
+func (t *layerTable) pagesPath(name string) string { return filepath.Join(t.dirs.pages(), name) }
+func (t *layerTable) cutPath(name string) string   { return filepath.Join(t.dirs.cuts(), name) }
+
+func (t *layerTable) openPages(name string) (layer.Layer, io.Closer, error) {
+	f, err := os.OpenFile(t.pagesPath(name), os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	l, err := layer.OpenSparse(f)
+	return withCloser(l, f, err)
+}
+
+func (t *layerTable) openCut(name string) (layer.Layer, io.Closer, error) {
+	f, err := os.Open(t.cutPath(name))
+	if err != nil {
+		return nil, nil, err
+	}
+	size, err := f.Seek(0, io.SeekEnd)
+	if err != nil {
+		return withCloser(nil, f, err)
+	}
+	l, err := layer.Open(f, size)
+	return withCloser(l, f, err)
+}
+
+func (t *layerTable) openPacked(name string) (layer.Layer, io.Closer, error) {
+	o, err := t.repo.Get(repo.Layers, name)
+	if err != nil {
+		return nil, nil, err
+	}
+	l, err := layer.Open(o, o.Size)
+	return withCloser(l, o, err)
+}
+
+func withCloser(l layer.Layer, c io.Closer, err error) (layer.Layer, io.Closer, error) {
+	if err != nil {
+		return nil, nil, errors.Join(err, c.Close())
+	}
+	return l, c, nil
+}
+
+func (t *layerTable) isStaged(name string) bool {
+	_, pagesErr := os.Lstat(t.pagesPath(name))
+	_, cutErr := os.Lstat(t.cutPath(name))
+	return !errors.Is(pagesErr, fs.ErrNotExist) || !errors.Is(cutErr, fs.ErrNotExist)
+}
+
+func (t *layerTable) unstage(name string) error {
+	return errors.Join(fsutil.Remove(t.pagesPath(name)), fsutil.Remove(t.cutPath(name)))
+}
+
+// commit makes a layer durable. It may be repeated.
+func (t *layerTable) commit(ctx context.Context, name string) (Committed, error) {
+	e := t.hold(name)
+	defer t.release(e)
+	e.commit.Lock()
+	defer e.commit.Unlock()
+	if !t.isStaged(name) {
+		info, err := t.repo.Stat(repo.Layers, name)
+		if errors.Is(err, fs.ErrNotExist) {
+			return Committed{Missing: true}, nil
+		}
+		return Committed{Info: info}, err
+	}
+	staged, err := t.read(e)
+	if err != nil {
+		return Committed{}, err
+	}
+	info, err := t.pack(ctx, name, staged)
+	if err != nil {
+		return Committed{}, err
+	}
+	packed, closer, err := t.openPacked(name)
+	if err != nil {
+		return Committed{}, err
+	}
+	if err := staged.Replace(packed, closer); err != nil {
+		return Committed{}, err
+	}
+	return Committed{Info: info}, t.unstage(name)
+}
+
+func (t *layerTable) pack(ctx context.Context, name string, l layer.Layer) (repo.Info, error) {
+	return t.repo.Put(repo.Layers, name, func(w io.Writer) error { return layer.Pack(ctx, w, l) })
+}
+
+// importImage stores the sparse image at path.
+func (t *layerTable) importImage(ctx context.Context, name, path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	l, err := layer.OpenSparse(f)
+	if err == nil {
+		_, err = t.pack(ctx, name, l)
+	}
+	return err
+}
+
+// drop deletes every copy of a layer. Those who have it open can still read it.
+func (t *layerTable) drop(name string) error {
+	e := t.hold(name)
+	defer t.release(e)
+	e.commit.Lock()
+	defer e.commit.Unlock()
+	return errors.Join(t.unstage(name), t.repo.Delete(repo.Layers, name))
+}
+
+// names lists every layer, staged or committed.
+func (t *layerTable) names() ([]string, error) {
+	names, err := t.repo.List(repo.Layers)
+	for _, dir := range []string{t.dirs.pages(), t.dirs.cuts()} {
+		entries, dirErr := os.ReadDir(dir)
+		err = errors.Join(err, dirErr)
+		for _, e := range entries {
+			names = append(names, e.Name())
+		}
+	}
+	return names, err
+}

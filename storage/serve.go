@@ -1,0 +1,106 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"log/slog"
+	"net"
+	"net/rpc"
+	"os"
+
+	"agentenv/internal/fsutil"
+	"agentenv/internal/undo"
+	"agentenv/pagecache"
+	"agentenv/repo"
+	"agentenv/ublk"
+)
+
+// listenerFD is the descriptor on which the storage process inherits its socket.
+const listenerFD = 3
+
+// Serve is the body of the storage process, which Start runs with args. It
+// outlives the daemon that started it, and ends only when a client says so.
+func Serve(args []string) (err error) {
+	if len(args) != 2 {
+		return errors.New("the storage process is started by `aenv serve`")
+	}
+	dirs, frontend := Dirs(args[0]), args[1]
+	var teardown undo.Stack
+	defer func() { err = errors.Join(err, teardown.Run()) }()
+
+	lock, err := fsutil.Lock(dirs.lock())
+	if err != nil {
+		return err
+	}
+	teardown.Push(lock.Close)
+	listener, err := net.FileListener(os.NewFile(listenerFD, "socket"))
+	if err != nil {
+		return err
+	}
+	s, err := newService(dirs, frontend, &teardown)
+	if err != nil {
+		return err
+	}
+	server := rpc.NewServer()
+	if err := server.RegisterName("Storage", s); err != nil {
+		return err
+	}
+	context.AfterFunc(s.ctx, func() { listener.Close() })
+	for {
+		conn, err := listener.Accept()
+		if s.ctx.Err() != nil {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		go server.ServeConn(conn) // ends with its client, or with the process
+	}
+}
+
+func newService(dirs Dirs, frontend string, teardown *undo.Stack) (*service, error) {
+	store, err := repo.Open(dirs.Repo())
+	if err != nil {
+		return nil, err
+	}
+	s := &service{dirs: dirs, vms: map[string]*attachment{}}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	if err := s.chooseFrontend(frontend); err != nil {
+		return nil, err
+	}
+	if s.ublk != nil {
+		teardown.Push(s.ublk.Close)
+	}
+	if s.fs, err = pagecache.Mount(dirs.fuse()); err != nil {
+		return nil, err
+	}
+	teardown.Push(s.fs.Close)
+	teardown.Push(s.detachAll)
+	s.layers = &layerTable{dirs: dirs, repo: store, entries: map[string]*layerEntry{}}
+	s.views = &viewTable{layers: s.layers, fs: s.fs, views: map[viewKey]*view{}}
+	return s, nil
+}
+
+func (s *service) chooseFrontend(want string) error {
+	if want == FrontendFUSE {
+		s.status = Status{Frontend: FrontendFUSE, Reason: "the disk setting asks for it"}
+		return nil
+	}
+	owner := fnv.New64a()
+	owner.Write([]byte(s.dirs))
+	control, err := ublk.Open(owner.Sum64())
+	if err != nil && want == FrontendUblk {
+		return fmt.Errorf("the disk setting asks for ublk: %w", err)
+	}
+	if err != nil {
+		s.status = Status{Frontend: FrontendFUSE, Reason: err.Error()}
+		return nil //nolint:nilerr // the reason is reported with the status
+	}
+	if err := control.Sweep(); err != nil {
+		slog.Warn("could not remove an earlier server's devices", "error", err)
+	}
+	s.ublk, s.status = control, Status{Frontend: FrontendUblk}
+	return nil
+}

@@ -1,0 +1,114 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"agentenv/pagecache"
+	"agentenv/ublk"
+)
+
+// service is the storage process's side of the RPC. Its exported methods are the calls.
+type service struct {
+	ctx    context.Context // ends when the process is to exit
+	stop   context.CancelFunc
+	dirs   Dirs
+	status Status
+	fs     *pagecache.FS
+	ublk   *ublk.Control // nil when disks go through FUSE
+	layers *layerTable
+	views  *viewTable
+
+	mu  sync.Mutex
+	vms map[string]*attachment
+}
+
+func (s *service) Status(_ Empty, reply *Status) error {
+	*reply = s.status
+	return nil
+}
+
+func (s *service) Attach(args AttachArgs, reply *Paths) error {
+	a, err := s.attach(args)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.vms[args.VM], *reply = a, a.paths
+	return nil
+}
+
+func (s *service) find(vm string) (*attachment, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if a := s.vms[vm]; a != nil {
+		return a, nil
+	}
+	return nil, fmt.Errorf("VM %s has no disk", vm)
+}
+
+func (s *service) Capture(args CaptureArgs, diskChanged *bool) error {
+	a, err := s.find(args.VM)
+	if err == nil {
+		*diskChanged, err = a.capture(args)
+	}
+	return err
+}
+
+func (s *service) Abort(vm string, _ *Empty) error {
+	a, err := s.find(vm)
+	if err != nil {
+		return err
+	}
+	return a.abort()
+}
+
+func (s *service) Detach(vm string, _ *Empty) error {
+	s.mu.Lock()
+	a := s.vms[vm]
+	delete(s.vms, vm)
+	s.mu.Unlock()
+	if a == nil {
+		return nil
+	}
+	return a.close()
+}
+
+func (s *service) Commit(name string, reply *Committed) (err error) {
+	*reply, err = s.layers.commit(s.ctx, name)
+	return err
+}
+
+func (s *service) Import(args ImportArgs, _ *Empty) error {
+	return s.layers.importImage(s.ctx, args.Layer, args.Path)
+}
+
+func (s *service) Drop(name string, _ *Empty) error {
+	return errors.Join(s.views.forget(name), s.layers.drop(name))
+}
+
+func (s *service) Layers(_ Empty, names *[]string) (err error) {
+	*names, err = s.layers.names()
+	return err
+}
+
+// Exit's reply may be lost to the exit.
+func (s *service) Exit(_ Empty, _ *Empty) error {
+	s.stop()
+	return nil
+}
+
+func (s *service) detachAll() error {
+	s.mu.Lock()
+	vms := s.vms
+	s.vms = map[string]*attachment{}
+	s.mu.Unlock()
+	var errs []error
+	for _, a := range vms {
+		errs = append(errs, a.close())
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,106 @@
+// Package storage is the process that serves every VM's disk and memory, and
+// the API daemon's client for it. It is a process of its own because no process
+// may map or read a FUSE file that it serves itself.
+//
+// A layer has one name for life. A capture stages it: memory pages on the
+// staging tmpfs, disk blocks in the work directory. It can be read at once.
+// Commit packs it into the repository, moves its readers over, and removes the
+// staged file.
+//
+// Invariants:
+//   - A layer's staged file is removed only after its packed copy is durable.
+//   - Staged files are not synced, so they are trusted only while the staging
+//     tmpfs that was mounted with them is. They outlive both processes.
+//   - A capture takes the memory diff and cuts the disk, or does neither.
+//
+// Lock order: attachment.mu or view.open, then layerEntry.commit, then
+// layerEntry.open. The tables' own mutexes come last and are never held across I/O.
+package storage
+
+import (
+	"path/filepath"
+
+	"agentenv/repo"
+)
+
+// DiskSize is the size of every root device, so that any disk fits any
+// snapshot's idea of it. The filesystem on it is smaller.
+const DiskSize = 256 << 30
+
+// The ways to serve a disk.
+const (
+	FrontendAuto = "auto"
+	FrontendUblk = "ublk"
+	FrontendFUSE = "fuse"
+)
+
+// Dirs is where one node keeps its data, all under the directory that it names.
+type Dirs string
+
+// Repo is the repository.
+func (d Dirs) Repo() string { return filepath.Join(string(d), "repo") }
+
+// Log is the storage process's log.
+func (d Dirs) Log() string { return filepath.Join(string(d), "storage.log") }
+
+// Staged is where captures wait, on the staging tmpfs, to become durable.
+func (d Dirs) Staged() string { return filepath.Join(d.staging(), "captures") }
+
+func (d Dirs) run() string     { return filepath.Join(string(d), "run") }
+func (d Dirs) socket() string  { return filepath.Join(d.run(), "storage.sock") }
+func (d Dirs) lock() string    { return filepath.Join(d.run(), "storage.lock") }
+func (d Dirs) fuse() string    { return filepath.Join(d.run(), "fuse") }
+func (d Dirs) staging() string { return filepath.Join(d.run(), "staging") }
+func (d Dirs) vms() string     { return filepath.Join(d.staging(), "vms") }
+func (d Dirs) pages() string   { return filepath.Join(d.staging(), "layers") }
+func (d Dirs) work() string    { return filepath.Join(string(d), "work") }
+func (d Dirs) heads() string   { return filepath.Join(d.work(), "heads") }
+func (d Dirs) cuts() string    { return filepath.Join(d.work(), "layers") }
+
+// Stack is a list of layers, bottom first, and the size of what they make.
+type Stack struct {
+	Size   int64
+	Layers []string
+}
+
+// AttachArgs asks for what one VM needs.
+type AttachArgs struct {
+	VM                  string
+	Disk, Tools, Memory Stack
+	// Quota bounds the bytes that the VM may write between captures.
+	Quota int64
+	// Keep leaves the stacks open and cached after their last user has gone, for
+	// a template that will be asked for again.
+	Keep bool
+}
+
+// Paths are the host's names for what a VM was given.
+type Paths struct {
+	Disk, Tools, Memory string
+	DiskIsDevice        bool
+}
+
+// CaptureArgs names the layers that a capture makes.
+type CaptureArgs struct {
+	VM                     string
+	Diff                   string // the VMM's sparse file of changed pages
+	MemoryLayer, DiskLayer string
+}
+
+// ImportArgs asks for a sparse image file to be stored as a layer.
+type ImportArgs struct{ Layer, Path string }
+
+// Committed is the answer to a commit.
+type Committed struct {
+	repo.Info
+	Missing bool // the layer is neither staged nor in the repository
+}
+
+// Status describes the storage process.
+type Status struct {
+	Frontend string // FrontendUblk or FrontendFUSE
+	Reason   string // why not ublk
+}
+
+// Empty is the argument or reply of a call that has none.
+type Empty struct{}

@@ -1,0 +1,126 @@
+package storage
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"agentenv/internal/ident"
+	"agentenv/internal/undo"
+	"agentenv/layer"
+	"agentenv/pagecache"
+)
+
+// maxIdleViews bounds the views kept open for templates that nothing is running.
+const maxIdleViews = 64
+
+// A view is an open stack, shared by every VM that asks for the same layers: they
+// have one index between them and, if it is exported, one copy of each clean page.
+type view struct {
+	key    viewKey
+	layers []string
+	refs   int  // guarded by viewTable.mu
+	keep   bool // likewise
+
+	open  sync.Once
+	err   error
+	stack *layer.Stack
+	path  string // of the exported file
+	undo  undo.Stack
+}
+
+type viewKey [sha256.Size]byte
+
+type viewTable struct {
+	layers *layerTable
+	fs     *pagecache.FS
+
+	mu    sync.Mutex
+	views map[viewKey]*view
+	idle  []*view // oldest first
+}
+
+func (t *viewTable) acquire(s Stack, export, keep bool) (*view, error) {
+	key := sha256.Sum256(fmt.Append(nil, s, export))
+	t.mu.Lock()
+	v := t.views[key]
+	if v == nil {
+		v = &view{key: key, layers: s.Layers}
+		t.views[key] = v
+	} else if v.refs == 0 {
+		t.idle = slices.DeleteFunc(t.idle, func(idle *view) bool { return idle == v })
+	}
+	v.refs++
+	v.keep = v.keep || keep
+	t.mu.Unlock()
+
+	v.open.Do(func() { v.err = t.build(v, s.Size, export) })
+	if v.err != nil {
+		return nil, errors.Join(v.err, t.release(v))
+	}
+	return v, nil
+}
+
+func (t *viewTable) build(v *view, size int64, export bool) error {
+	layers := make([]layer.Layer, len(v.layers))
+	for i, name := range v.layers {
+		e := t.layers.hold(name)
+		v.undo.Do(func() { t.layers.release(e) })
+		var err error
+		if layers[i], err = t.layers.read(e); err != nil {
+			return err
+		}
+	}
+	v.stack = layer.NewStack(size, layers...)
+	if !export {
+		return nil
+	}
+	name := "shared-" + ident.New()
+	if err := t.fs.Share(name, v.stack); err != nil {
+		return err
+	}
+	v.undo.Push(func() error { return t.fs.Remove(name) })
+	v.path = filepath.Join(t.layers.dirs.fuse(), name)
+	return nil
+}
+
+func (t *viewTable) release(v *view) error {
+	t.mu.Lock()
+	if v.refs--; v.refs == 0 {
+		t.idle = append(t.idle, v)
+	}
+	excess := len(t.idle) - maxIdleViews
+	closing := t.evictLocked(func(idle *view) bool {
+		excess--
+		return excess >= 0 || !idle.keep || idle.err != nil
+	})
+	t.mu.Unlock()
+	return closing.Run()
+}
+
+// forget stops keeping the views that use a layer.
+func (t *viewTable) forget(name string) error {
+	t.mu.Lock()
+	for _, v := range t.views {
+		v.keep = v.keep && !slices.Contains(v.layers, name)
+	}
+	closing := t.evictLocked(func(idle *view) bool { return !idle.keep })
+	t.mu.Unlock()
+	return closing.Run()
+}
+
+// evictLocked takes idle views out of the table, for the caller to close.
+func (t *viewTable) evictLocked(evict func(*view) bool) (closing undo.Stack) {
+	t.idle = slices.DeleteFunc(t.idle, func(v *view) bool {
+		if !evict(v) {
+			return false
+		}
+		delete(t.views, v.key)
+		closing.Push(v.undo.Run)
+		return true
+	})
+	return closing
+}

@@ -1,0 +1,55 @@
+package template
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+)
+
+const (
+	// Namespace is the one namespace that every name is in.
+	Namespace = "default"
+	// DefaultTag is the tag of a reference that names none.
+	DefaultTag = "default"
+)
+
+// ErrBadName means that a name cannot be used.
+var ErrBadName = errors.New("invalid template name")
+
+var (
+	validName = regexp.MustCompile(`^[a-z0-9_-]{1,128}$`)
+	validTag  = regexp.MustCompile(`^[a-z0-9_.-]{1,128}$`)
+)
+
+// Ref is a parsed `[namespace/]name[:tag]`, where name may be a template's id.
+type Ref struct {
+	Name string
+	Tag  string // empty if none was given
+}
+
+// ParseRef parses a reference, in any case.
+func ParseRef(text string) (Ref, error) {
+	rest := strings.TrimPrefix(strings.ToLower(text), Namespace+"/")
+	name, tag, tagged := strings.Cut(rest, ":")
+	if !validName.MatchString(name) || tagged && !validTag.MatchString(tag) {
+		return Ref{}, fmt.Errorf("%w %.200q: write [%s/]name[:tag] in up to 128 letters, digits, - and _ each (a tag may also have dots)", ErrBadName, text, Namespace)
+	}
+	return Ref{name, tag}, nil
+}
+
+// ParseNewName is ParseRef for a name that a user's snapshot is to be given.
+func ParseNewName(text string) (Ref, error) {
+	ref, err := ParseRef(text)
+	if err == nil && ref.Name == Base {
+		err = fmt.Errorf("%w %q: it is the built-in template's", ErrBadName, Base)
+	}
+	return ref, err
+}
+
+func (r Ref) tag() string {
+	if r.Tag == "" {
+		return DefaultTag
+	}
+	return r.Tag
+}

@@ -1,0 +1,88 @@
+package firecracker
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+
+	"agentenv/internal/sock"
+)
+
+type request struct {
+	method, path string
+	body         any
+}
+
+func put(path string, body any) request { return request{http.MethodPut, path, body} }
+
+// call makes requests in turn, on a connection of their own, so that an
+// abandoned reply is never taken for the next one.
+func (v *vm) call(ctx context.Context, requests ...request) error {
+	conn, err := v.dial(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	replies := bufio.NewReader(conn)
+	for _, r := range requests {
+		if err := r.exchange(conn, replies); err != nil {
+			return fmt.Errorf("firecracker %s %s: %w", r.method, r.path, errors.Join(ctx.Err(), err))
+		}
+	}
+	return nil
+}
+
+func (r request) exchange(w io.Writer, replies *bufio.Reader) error {
+	body, err := json.Marshal(r.body)
+	if err != nil {
+		return err
+	}
+	req, err := http.NewRequest(r.method, "http://localhost"+r.path, bytes.NewReader(body))
+	if err != nil {
+		return err
+	}
+	if err := req.Write(w); err != nil {
+		return err
+	}
+	resp, err := http.ReadResponse(replies, req)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusNoContent {
+		return nil
+	}
+	var fault models.Error
+	_ = json.NewDecoder(io.LimitReader(resp.Body, 64<<10)).Decode(&fault) // the status stands without it
+	return fmt.Errorf("status %d: %s", resp.StatusCode, fault.FaultMessage)
+}
+
+// dial waits for a new process's socket. Firecracker cannot inherit one and
+// gives no sign when it listens.
+func (v *vm) dial(ctx context.Context) (net.Conn, error) {
+	for start := time.Now(); ; {
+		conn, err := sock.Dial(ctx, filepath.Join(v.dir, socketFile))
+		if !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
+			return conn, err
+		}
+		select {
+		case <-time.After(100*time.Microsecond + time.Since(start)/10):
+		case <-v.Done():
+			return nil, err
+		case <-ctx.Done():
+			return nil, errors.Join(ctx.Err(), err)
+		}
+	}
+}

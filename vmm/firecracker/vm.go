@@ -1,0 +1,63 @@
+package firecracker
+
+import (
+	"context"
+	"net/http"
+	"path/filepath"
+
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+
+	"agentenv/vmm"
+	"agentenv/vmm/jail"
+)
+
+// The files in a VM's directory.
+const (
+	socketFile = "api.sock"
+	stateFile  = "state"
+	diffFile   = "diff"
+	fullFile   = "full"
+)
+
+// maxState is far above the tens of KiB that a state takes.
+const maxState = 16 << 20
+
+func inJail(file string) string { return filepath.Join(jail.Stage, file) }
+
+type vm struct {
+	*jail.Process
+	dir     string
+	version string
+}
+
+func (v *vm) Freeze(ctx context.Context) error { return v.setState(ctx, models.VMStatePaused) }
+
+func (v *vm) Thaw(ctx context.Context) error { return v.setState(ctx, models.VMStateResumed) }
+
+func (v *vm) setState(ctx context.Context, state string) error {
+	return v.call(ctx, request{http.MethodPatch, "/vm", models.VM{State: &state}})
+}
+
+// Save relies on Firecracker writing a diff into an existing file of the right
+// size without clearing it: that is what keeps the pages of an untaken diff.
+func (v *vm) Save(ctx context.Context) (vmm.Diff, error) {
+	if err := v.snapshot(ctx, models.SnapshotCreateParamsSnapshotTypeDiff, diffFile); err != nil {
+		return vmm.Diff{}, err
+	}
+	state, err := jail.ReadStaged(filepath.Join(v.dir, stateFile), maxState)
+	return vmm.Diff{
+		Saved: vmm.Saved{Version: v.version, State: state},
+		Path:  filepath.Join(v.dir, diffFile),
+		Base:  vmm.SinceTaken,
+	}, err
+}
+
+func (v *vm) SaveFull(ctx context.Context) (string, error) {
+	return filepath.Join(v.dir, fullFile), v.snapshot(ctx, models.SnapshotCreateParamsSnapshotTypeFull, fullFile)
+}
+
+func (v *vm) snapshot(ctx context.Context, kind, memoryFile string) error {
+	return v.call(ctx, put("/snapshot/create", models.SnapshotCreateParams{
+		SnapshotType: kind, SnapshotPath: new(inJail(stateFile)), MemFilePath: new(inJail(memoryFile)),
+	}))
+}

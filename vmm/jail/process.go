@@ -1,0 +1,106 @@
+package jail
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// outputLimit is how much of the end of a VMM's output, the guest's console
+// included, is kept.
+const outputLimit = 2048
+
+// Process is a running VMM.
+type Process struct {
+	cmd  *exec.Cmd
+	born time.Time
+	done chan struct{}
+
+	output struct {
+		sync.Mutex
+		tail []byte
+	}
+}
+
+// watch owns cmd until it exits. Waiting for the end of its output first costs
+// no thread, where waiting for the process would cost one for each VM.
+func watch(cmd *exec.Cmd, output *os.File, born time.Time) *Process {
+	p := &Process{cmd: cmd, born: born, done: make(chan struct{})}
+	go func() {
+		defer close(p.done)
+		defer output.Close()
+		buf := make([]byte, outputLimit)
+		for {
+			n, err := output.Read(buf)
+			p.keep(buf[:n])
+			if err != nil {
+				_ = cmd.Wait() // Explain reports the status
+				return
+			}
+		}
+	}()
+	return p
+}
+
+func (p *Process) keep(b []byte) {
+	p.output.Lock()
+	defer p.output.Unlock()
+	all := append(p.output.tail, b...)
+	p.output.tail = all[:copy(all, all[max(0, len(all)-outputLimit):])]
+}
+
+// PID is the VMM's process id on the host.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
+
+// Born is when the process was started.
+func (p *Process) Born() time.Time { return p.born }
+
+// Kill ends the VMM without waiting for it.
+func (p *Process) Kill() {
+	_ = p.cmd.Process.Kill() // fails only if it has exited
+}
+
+// Done is closed once the VMM has exited.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Explain adds the VMM's fate and last output to err.
+func (p *Process) Explain(err error) error {
+	fate := "is running"
+	select {
+	case <-p.done:
+		fate = fmt.Sprintf("ended (%s)", p.cmd.ProcessState)
+	case <-time.After(100 * time.Millisecond): // a dying VMM drops its socket before it is reaped
+	}
+	p.output.Lock()
+	defer p.output.Unlock()
+	return fmt.Errorf("%w; %s %s, last output %q", err, filepath.Base(p.cmd.Path), fate, bytes.TrimSpace(p.output.tail))
+}
+
+// Abandon explains why a VMM could not be started, and returns once it has gone.
+func (p *Process) Abandon(err error) error {
+	err = p.Explain(err)
+	p.Kill()
+	<-p.done
+	return err
+}
+
+// ReadStaged reads a file of at most limit bytes that the VMM wrote, and does
+// not trust the VMM about what kind of file it is.
+func ReadStaged(path string, limit int64) ([]byte, error) {
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	if st, err := f.Stat(); err != nil || !st.Mode().IsRegular() || st.Size() == 0 || st.Size() > limit {
+		return nil, fmt.Errorf("%s is not a regular file of 1 to %d bytes", path, limit)
+	}
+	return io.ReadAll(io.LimitReader(f, limit))
+}

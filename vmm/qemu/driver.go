@@ -1,0 +1,150 @@
+// Package qemu runs guests on QEMU's microvm machine, emulated, for hosts where
+// Firecracker cannot run. It is slow and it is no security boundary.
+//
+// QEMU has no diff snapshots, so the driver makes them: the guest's memory is a
+// private mapping of a file, and what it has changed is the part of that
+// mapping which the file no longer backs.
+package qemu
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"agentenv/envd/api"
+	"agentenv/internal/sock"
+	"agentenv/vmm"
+	"agentenv/vmm/jail"
+)
+
+// Name is this VMM's name in settings and manifests.
+const Name = "qemu"
+
+// Driver is the vmm.Driver for QEMU.
+type Driver struct {
+	binary  string
+	version string
+}
+
+var versionLine = regexp.MustCompile(`version ([0-9]+\.[0-9]+)`)
+
+// New returns a driver for the QEMU on PATH.
+func New(ctx context.Context) (*Driver, error) {
+	binary, err := exec.LookPath("qemu-system-x86_64")
+	if err == nil {
+		binary, err = filepath.EvalSymlinks(binary)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: run `aenv setup`", err)
+	}
+	out, err := exec.CommandContext(ctx, binary, "--version").Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s --version: %w", binary, err)
+	}
+	match := versionLine.FindSubmatch(out)
+	if match == nil {
+		return nil, fmt.Errorf("%s --version printed %q, which names no release", binary, out)
+	}
+	return &Driver{binary: binary, version: string(match[1])}, nil
+}
+
+// Name implements vmm.Driver.
+func (d *Driver) Name() string { return Name }
+
+// Version implements vmm.Driver.
+func (d *Driver) Version() string { return d.version }
+
+// Boot implements vmm.Driver.
+func (d *Driver) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
+	// An emulated guest on a busy host hangs calibrating its clock, so it is told
+	// the rate. It has no speculation to mitigate.
+	args := fmt.Sprintf("%s reboot=t tsc_early_khz=%d tsc=reliable no_timer_check mitigations=off", vmm.KernelArgs, tscKHz())
+	return d.start(ctx, spec, jail.Command{
+		Args:  []string{"-kernel", jail.Kernel, "-initrd", jail.Initramfs, "-append", args},
+		Files: map[string]string{jail.Kernel: kernel.Image, jail.Initramfs: kernel.Initramfs},
+	})
+}
+
+// Restore implements vmm.Driver.
+func (d *Driver) Restore(ctx context.Context, spec vmm.Spec, saved vmm.Saved) (vmm.VM, error) {
+	r, w, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	fed := make(chan struct{})
+	go func() {
+		defer close(fed)
+		defer w.Close()
+		_, _ = w.Write(saved.State) // QEMU reports a short state
+	}()
+	v, err := d.start(ctx, spec, jail.Command{
+		// The state has no configuration section, which only a migration writes.
+		Args:  []string{"-incoming", "fd:4", "-global", "migration.send-configuration=off"},
+		Files: map[string]string{},
+		Extra: []*os.File{r},
+	})
+	r.Close()
+	w.Close()
+	<-fed
+	if err != nil && saved.Version != d.version {
+		err = fmt.Errorf("restore on QEMU %s what QEMU %s saved: %w", d.version, saved.Version, err)
+	}
+	return v, err
+}
+
+// start runs QEMU with c added to what every VM has, and returns once the guest runs.
+func (d *Driver) start(ctx context.Context, spec vmm.Spec, c jail.Command) (vmm.VM, error) {
+	monitor, err := listenForChild(filepath.Join(spec.Dir, socketFile))
+	if err != nil {
+		return nil, err
+	}
+	c.Args = append(d.machineArgs(spec.Shape), c.Args...)
+	c.Extra = append([]*os.File{monitor}, c.Extra...)
+	c.OpensMemoryWritable = true
+	if prefix := filepath.Dir(filepath.Dir(d.binary)); !strings.HasPrefix(d.binary, "/usr/") {
+		c.Files[prefix] = prefix
+	}
+	p, err := jail.Start(spec, c)
+	monitor.Close()
+	if err != nil {
+		return nil, err
+	}
+	v := &vm{Process: p, spec: spec, version: d.version}
+	if err := v.withMonitor(ctx, (*qmp).awaitRunning); err != nil {
+		return nil, p.Abandon(err)
+	}
+	return v, nil
+}
+
+// listenForChild makes the monitor's socket, so that it can be dialled before QEMU is up.
+func listenForChild(path string) (*os.File, error) {
+	l, err := sock.Listen(path)
+	if err != nil {
+		return nil, err
+	}
+	defer l.Close()
+	return l.File()
+}
+
+// machineArgs describes the hardware, which must be the same at every restore of a state.
+func (d *Driver) machineArgs(shape vmm.Shape) []string {
+	const drive = "if=none,format=raw,file.locking=off,rerror=report"
+	return []string{
+		d.binary, "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
+		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
+		"-accel", "tcg,tb-size=128", // a smaller translation cache runs real commands several times slower
+		"-cpu", "max,la57=off", "-smp", fmt.Sprint(shape.CPUs), "-m", fmt.Sprint(shape.MemoryMB),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=off,merge=off,dump=off", shape.MemoryMB, jail.Memory),
+		"-global", "virtio-mmio.force-legacy=false",
+		"-drive", drive + ",id=disk,werror=report,file=" + jail.Disk, "-device", "virtio-blk-device,drive=disk",
+		"-drive", drive + ",id=tools,readonly=on,file=" + jail.Tools, "-device", "virtio-blk-device,drive=tools",
+		"-netdev", "tap,id=net,script=no,downscript=no,ifname=" + vmm.Tap,
+		"-device", "virtio-net-device,netdev=net,guest_announce=off,mac=" + api.GuestMAC.String(),
+		"-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console",
+		"-chardev", "socket,id=monitor,fd=3,server=on,wait=off", "-mon", "chardev=monitor,mode=control",
+	}
+}

@@ -1,0 +1,109 @@
+// Package vmm is the interface to a virtual machine monitor. Its two
+// implementations, vmm/firecracker and vmm/qemu, pass one contract suite, and
+// nothing above this package knows which is in use.
+//
+// A VM's methods are called one at a time, except Kill, Done and Explain.
+package vmm
+
+import (
+	"context"
+	"os"
+	"time"
+)
+
+// Shape is the size of a machine.
+type Shape struct {
+	CPUs     int `json:"cpus"`
+	MemoryMB int `json:"memoryMB"`
+}
+
+// MemoryBytes is the size of the guest's memory and of its memory file.
+func (s Shape) MemoryBytes() int64 { return int64(s.MemoryMB) << 20 }
+
+// Spec is what the host gives one VM. Paths are the host's; the VMM sees them
+// under fixed names, because names are baked into saved state.
+type Spec struct {
+	Shape
+	UID    int      // runs the VMM, and no other process
+	Net    *os.File // network namespace that holds Tap
+	Dir    string   // empty directory on a tmpfs without huge pages, for the VM's own files
+	Disk   string   // writable file or block device
+	Tools  string   // read-only drive
+	Memory string   // the guest's memory, mapped privately; all zeros for a boot
+}
+
+// Tap is the name of the guest's link in Spec.Net.
+const Tap = "tap0"
+
+// Kernel is what a VM boots.
+type Kernel struct {
+	Image     string // ELF
+	Initramfs string
+}
+
+// KernelArgs are the kernel's arguments on every VMM.
+//
+// no-kvmapf: a snapshot taken with an asynchronous page fault outstanding
+// would wait for it for ever. The other memory settings keep the guest from
+// touching, and so from owning, pages that it does not use.
+const KernelArgs = "console=ttyS0 loglevel=3 panic=-1 pci=off no-kvmapf " +
+	"transparent_hugepage=madvise init_on_alloc=0 swiotlb=noforce " +
+	"i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd cryptomgr.notests audit=0 nowatchdog"
+
+// Saved is the VMM's part of a snapshot.
+type Saved struct {
+	Version string // of the VMM that saved it
+	State   []byte
+}
+
+// Base says what a memory diff must be laid over.
+type Base int
+
+const (
+	// SinceTaken diffs hold what changed since the last one that was moved away.
+	SinceTaken Base = iota
+	// SinceStart diffs hold all that differs from Spec.Memory.
+	SinceStart
+)
+
+// Diff is a frozen VM, less the memory that it has not changed.
+type Diff struct {
+	Saved
+	// Path is a sparse file in Spec.Dir, as long as the guest's memory, whose
+	// data is the changed pages. The caller takes it by moving it away. If it is
+	// left, its pages are part of the next Diff, so a failed capture loses none.
+	Path string
+	Base Base
+}
+
+// Driver starts VMs on one VMM.
+type Driver interface {
+	Name() string
+	// Version is that of the VMM that Boot uses.
+	Version() string
+	Boot(ctx context.Context, spec Spec, kernel Kernel) (VM, error)
+	// Restore returns a running VM.
+	Restore(ctx context.Context, spec Spec, saved Saved) (VM, error)
+}
+
+// VM is a running guest.
+type VM interface {
+	// Freeze stops the guest's CPUs and devices.
+	Freeze(ctx context.Context) error
+	// Save needs a frozen VM. It flushes the disk, but may not report a failed flush.
+	Save(ctx context.Context) (Diff, error)
+	// SaveFull writes all of a frozen VM's memory to the file that it names, for
+	// comparison in benchmarks. No Save may follow it.
+	SaveFull(ctx context.Context) (string, error)
+	// Thaw undoes Freeze. The guest's clock may have stood still meanwhile.
+	Thaw(ctx context.Context) error
+
+	// Born is when the VMM's process was started, its jail being ready.
+	Born() time.Time
+	// Kill ends the VMM without waiting for it.
+	Kill()
+	// Done is closed once the VMM has exited and holds nothing open.
+	Done() <-chan struct{}
+	// Explain adds the VMM's fate and last output to err.
+	Explain(err error) error
+}
