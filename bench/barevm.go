@@ -1,14 +1,11 @@
 package bench
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
-	"time"
 
 	"agentenv/ebpf"
 	"agentenv/envd/api"
@@ -72,26 +69,7 @@ func (v *bareVM) restore(ctx context.Context) (err error) {
 
 // init lets commands run. It is no part of any floor.
 func (v *bareVM) init(ctx context.Context) error {
-	body, err := json.Marshal(api.Init{
-		Clock: api.Clock{UnixNano: time.Now().UnixNano()}, Entropy: ident.Bytes(64), AccessToken: v.envd.Token,
-	})
-	if err != nil {
-		return err
-	}
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, v.envd.URL+api.RouteInit, bytes.NewReader(body))
-	if err != nil {
-		return err
-	}
-	req.Header.Set(api.ControlHeader, "1")
-	resp, err := v.envd.HTTP.Do(req)
-	if err != nil {
-		return err
-	}
-	if resp.StatusCode != http.StatusNoContent {
-		err = fmt.Errorf("envd refused its identity: %s", resp.Status)
-	}
-	resp.Body.Close()
-	return err
+	return v.envd.Init(ctx)
 }
 
 func (v *bareVM) pause(ctx context.Context) error {

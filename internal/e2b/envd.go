@@ -10,8 +10,10 @@ import (
 	"io"
 	"net/http"
 	"strconv"
+	"time"
 
 	"agentenv/envd/api"
+	"agentenv/internal/ident"
 )
 
 // maxOutput bounds what Run accepts from a guest.
@@ -23,7 +25,7 @@ type Envd struct {
 	URL, SandboxID, Token string
 }
 
-func (e Envd) request(ctx context.Context, method, path, contentType string, body []byte) (*http.Response, error) {
+func (e Envd) request(ctx context.Context, method, path, contentType string, body []byte, flags ...string) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, method, e.URL+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
@@ -32,6 +34,9 @@ func (e Envd) request(ctx context.Context, method, path, contentType string, bod
 	req.Header.Set("E2b-Sandbox-Port", strconv.Itoa(api.Port))
 	req.Header.Set("X-Access-Token", e.Token)
 	req.Header.Set("Content-Type", contentType)
+	for _, name := range flags {
+		req.Header.Set(name, "1")
+	}
 	return do(e.HTTP, req)
 }
 
@@ -42,6 +47,26 @@ func (e Envd) Health(ctx context.Context) error {
 		return err
 	}
 	return resp.Body.Close()
+}
+
+// Control calls a control route. It works only on a guest that is reached without the proxy.
+func (e Envd) Control(ctx context.Context, route string, in any) error {
+	body, err := json.Marshal(in)
+	if err != nil {
+		return err
+	}
+	resp, err := e.request(ctx, http.MethodPost, route, "application/json", body, api.ControlHeader)
+	if err != nil {
+		return err
+	}
+	return resp.Body.Close()
+}
+
+// Init has such a guest accept Token.
+func (e Envd) Init(ctx context.Context) error {
+	return e.Control(ctx, api.RouteInit, api.Init{
+		Clock: api.Clock{UnixNano: time.Now().UnixNano()}, Entropy: ident.Bytes(64), AccessToken: e.Token,
+	})
 }
 
 // processFrame is a frame of the stream that starting a process gives.

@@ -2,11 +2,16 @@ package firecracker
 
 import (
 	"context"
+	"errors"
+	"io/fs"
 	"net/http"
+	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 
+	"agentenv/internal/fsutil"
 	"agentenv/vmm"
 	"agentenv/vmm/jail"
 )
@@ -21,6 +26,9 @@ const (
 
 // maxState is far above the tens of KiB that a state takes.
 const maxState = 16 << 20
+
+// noSpace is how Firecracker words ENOSPC.
+const noSpace = "(os error 28)"
 
 func inJail(file string) string { return filepath.Join(jail.Stage, file) }
 
@@ -41,13 +49,20 @@ func (v *vm) setState(ctx context.Context, state string) error {
 // Save relies on Firecracker writing a diff into an existing file of the right
 // size without clearing it: that is what keeps the pages of an untaken diff.
 func (v *vm) Save(ctx context.Context) (vmm.Diff, error) {
+	path := filepath.Join(v.dir, diffFile)
+	_, pendingErr := os.Lstat(path)
 	if err := v.snapshot(ctx, models.SnapshotCreateParamsSnapshotTypeDiff, diffFile); err != nil {
+		// When it runs out of room Firecracker keeps its dirty set, so a file that holds
+		// only this attempt can go, and must: it would leave other VMs no room either.
+		if errors.Is(pendingErr, fs.ErrNotExist) && strings.Contains(err.Error(), noSpace) {
+			err = errors.Join(err, fsutil.Remove(path))
+		}
 		return vmm.Diff{}, err
 	}
 	state, err := jail.ReadStaged(filepath.Join(v.dir, stateFile), maxState)
 	return vmm.Diff{
 		Saved: vmm.Saved{Version: v.version, State: state},
-		Path:  filepath.Join(v.dir, diffFile),
+		Path:  path,
 		Base:  vmm.SinceTaken,
 	}, err
 }

@@ -1,0 +1,62 @@
+# make run        set this machine up, start the server and try one sandbox
+# make build      write bin/
+# make test       lint, then test every feature once
+# make test-full  the same, with the slow cases
+# make lab        only the tests that need KVM and ublk
+#
+# ARGS go to `aenv serve`: make run ARGS='--listen 0.0.0.0:8000'
+
+SHELL := /bin/bash
+CACHE := $(CURDIR)/.cache
+export PATH := $(CACHE)/bin:$(PATH)
+export CGO_ENABLED := 0
+
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
+SHORT := -short
+TEST = AENV_GUEST_DIR=$(CACHE)/guest gotestsum --format $(FORMAT) -- -count=1 -timeout 90m $(SHORT)
+FORMAT := pkgname
+GUEST_TESTS := ./vmm ./test/e2e
+LAB_TESTS := ./ublk/... $(GUEST_TESTS)
+
+.PHONY: build run test test-full lab lint unit e2e test-setup
+.NOTPARALLEL:
+
+build:
+	@scripts/tools.sh go
+	go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/...
+
+run: build
+	$(SUDO) bin/aenv setup
+	exec $(SUDO) bin/aenv serve --prove $(ARGS)
+
+test: lint unit e2e lab
+
+test-full: SHORT :=
+test-full: test
+
+# Asking for QEMU keeps setup from downloading Firecracker.
+test-setup: build
+	@scripts/tools.sh test
+	$(SUDO) bin/aenv setup --vmm qemu --home $(CACHE)
+	@scripts/tools.sh lab
+	go build -o bin/ ./test/lab
+	cd examples && node-newest node_modules/.bin/tsc --outDir ../test/sdk/node20/build
+
+lint: test-setup
+	go vet ./...
+	golangci-lint run
+	shellcheck .ci/run scripts/*.sh
+	shellcheck --shell sh host/guest/*.sh
+	$(CACHE)/venv/bin/ruff check examples test
+	$(CACHE)/venv/bin/mypy --strict --cache-dir $(CACHE)/mypy examples/*.py
+
+unit: test-setup
+	$(TEST) -exec '$(SUDO) env' $(filter-out $(GUEST_TESTS:./%=agentenv/%),$(shell PATH="$(PATH)" go list ./...))
+
+# Guests are emulated, so these packages take turns.
+e2e lab: FORMAT := testname
+e2e: test-setup
+	$(TEST) -p 1 -exec '$(SUDO) env' $(GUEST_TESTS)
+
+lab: test-setup
+	$(TEST) -p 1 -exec '$(SUDO) $(CURDIR)/bin/lab -timeout 90m' $(LAB_TESTS)

@@ -1,0 +1,137 @@
+#!/usr/bin/env bash
+# Installs, under .cache/, what building and testing need and this machine lacks.
+#
+#   tools.sh go      the Go toolchain
+#   tools.sh test    the SDKs, their runtimes and the linters
+#   tools.sh lab     what the lab needs beyond `aenv setup`
+#
+# Programs come from PATH where it has the right version, then from conda-forge
+# if micromamba is there, and last from their makers, checked against the makers'
+# checksums. Everything is linked into .cache/bin.
+set -euo pipefail
+
+GO_VERSION=1.26.8
+NODE20_VERSION=20.20.2
+NODE_NEWEST_VERSION=26.10.0
+GOLANGCI_VERSION=2.12.2
+GOTESTSUM_VERSION=1.13.0
+: "${GO_DOWNLOADS:=https://dl.google.com/go}" "${NODE_DOWNLOADS:=https://nodejs.org/dist}"
+
+cd "$(dirname "$0")/.."
+cache=$PWD/.cache
+mkdir -p "$cache/bin"
+export PATH=$cache/bin:$PATH
+
+say() { echo "==> $*" >&2; }
+has() { command -v "$1" >/dev/null; }
+
+apt_install() {
+  local sudo=()
+  [ "$(id -u)" = 0 ] || sudo=(sudo)
+  say "installing $*"
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq -o DPkg::Lock::Timeout=600 \
+    --no-install-recommends "$@" >/dev/null
+}
+
+# download DIR ARCHIVE_URL CHECKSUMS_URL unpacks a .tar.gz as DIR.
+download() {
+  local dir=$1 archive=$1.tar.gz sums sum
+  has curl || apt_install curl ca-certificates
+  say "downloading $2"
+  curl -fL --progress-bar -o "$archive" "$2"
+  sums=$(curl -fsSL "$3")
+  sum=$(sha256sum "$archive" | cut -d' ' -f1)
+  if ! grep -Eq "^$sum( +${2##*/})?\$" <<<"$sums"; then
+    rm "$archive"
+    echo "$2 does not match $3" >&2
+    exit 1
+  fi
+  rm -rf "$dir"
+  mkdir "$dir"
+  tar -xzf "$archive" -C "$dir" --strip-components=1
+  rm "$archive"
+}
+
+# conda DIR SPEC succeeds if it could install SPEC in DIR.
+conda() {
+  has micromamba || return 1
+  say "installing $2 from conda-forge"
+  rm -rf "$1"
+  micromamba create -q -y -p "$1" -c conda-forge "$2" >/dev/null
+}
+
+install_go() {
+  local have
+  have=$(GOTOOLCHAIN=local go env GOVERSION 2>/dev/null || true)
+  if printf '%s\n' "go${GO_VERSION%.*}" "$have" | sort -CV; then return; fi
+  local url=$GO_DOWNLOADS/go$GO_VERSION.linux-amd64.tar.gz
+  conda "$cache/go" "go-nocgo=${GO_VERSION%.*}" || download "$cache/go" "$url" "$url.sha256"
+  ln -sf "$cache/go/bin/go" "$cache/bin/go"
+}
+
+# install_node NAME VERSION provides that major version of Node as .cache/bin/NAME.
+install_node() {
+  local dir=$cache/$1 major=${2%%.*} url=$NODE_DOWNLOADS/v$2
+  if [ -x "$cache/bin/$1" ]; then return; fi
+  if [[ $(node --version 2>/dev/null) == "v$major".* ]] && has npm; then
+    dir=$(dirname "$(dirname "$(node -p process.execPath)")")
+  else
+    conda "$dir" "nodejs=$major" || download "$dir" "$url/node-v$2-linux-x64.tar.gz" "$url/SHASUMS256.txt"
+  fi
+  ln -sf "$dir/bin/node" "$cache/bin/$1"
+}
+
+install_sdks() {
+  install_node node20 "$NODE20_VERSION"
+  install_node node-newest "$NODE_NEWEST_VERSION"
+  local dir
+  for dir in examples test/sdk/node20; do
+    if [ ! "$dir/node_modules/.package-lock.json" -nt "$dir/package-lock.json" ]; then
+      say "installing the TypeScript SDK in $dir"
+      (cd "$dir" && PATH=$(dirname "$(readlink "$cache/bin/node-newest")"):$PATH npm ci --silent --no-audit --no-fund)
+    fi
+  done
+
+  local done=$cache/venv/installed
+  if [ "$done" -nt test/sdk/requirements.txt ] && [ "$done" -nt examples/requirements.txt ]; then return; fi
+  python3 -c 'import ensurepip' 2>/dev/null || apt_install python3 python3-venv
+  say "installing the Python SDK, mypy and ruff"
+  python3 -m venv --clear "$cache/venv"
+  "$cache/venv/bin/pip" install -q --disable-pip-version-check -r test/sdk/requirements.txt
+  touch "$done"
+}
+
+install_checkers() {
+  has shellcheck || apt_install shellcheck
+  if [ ! -x "$cache/bin/gotestsum" ]; then
+    say "building gotestsum"
+    GOBIN=$cache/bin go install "gotest.tools/gotestsum@v$GOTESTSUM_VERSION"
+  fi
+  if [ -x "$cache/bin/golangci-lint" ]; then return; fi
+  if conda "$cache/golangci" "golangci-lint=$GOLANGCI_VERSION"; then
+    ln -sf "$cache/golangci/bin/golangci-lint" "$cache/bin/"
+  else
+    say "building golangci-lint"
+    GOBIN=$cache/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$GOLANGCI_VERSION"
+  fi
+}
+
+# The lab shows the host's files to its machine with virtiofsd, which QEMU 7 still includes.
+install_lab() {
+  if [ -x /usr/libexec/virtiofsd ] || [ -x /usr/lib/qemu/virtiofsd ]; then return; fi
+  apt_install virtiofsd
+}
+
+case ${1-} in
+go) install_go ;;
+test)
+  install_sdks
+  install_checkers
+  ;;
+lab) install_lab ;;
+*)
+  echo "usage: $0 go|test|lab" >&2
+  exit 2
+  ;;
+esac

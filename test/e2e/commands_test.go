@@ -1,0 +1,57 @@
+package e2e
+
+import (
+	"encoding/json"
+	"errors"
+	"os"
+	"strings"
+	"testing"
+
+	"agentenv/bench"
+	"agentenv/internal/testenv"
+)
+
+func TestServeProvesItself(t *testing.T) {
+	slowInLab(t)
+	s := newServer(t)
+	s.stop()
+	s.args = []string{"--prove"}
+	s.start()
+	exports, err := s.command("env").Output()
+	must(t, err)
+	equal(t, strings.Contains(string(exports), "export E2B_SANDBOX_URL="+s.URL+"\n"), true)
+	eventually(t, func() error {
+		if log := s.read("server.log"); !strings.Contains(log, "hello from user") || !strings.Contains(log, string(exports)) {
+			return errors.New("the server has not printed its proof and its exports")
+		}
+		return nil
+	})
+	key, err := os.Stat(s.path("api-key"))
+	must(t, err)
+	equal(t, key.Mode().Perm(), 0o600)
+
+	var findings []struct{ Name, Level string }
+	out, err := s.command("doctor", "--json").Output()
+	must(t, errors.Join(err, json.Unmarshal(out, &findings)))
+	equal(t, len(findings) > 5, true)
+}
+
+func TestBench(t *testing.T) {
+	slowInLab(t)
+	s := &server{t: t, vmm: testenv.VMM(t), home: t.TempDir()}
+	before := takeInventory(t, s)
+	cmd := s.command("bench", "--json", "--rounds", "1", "--forks", "2", "--dirty-mb", "8")
+	cmd.Stderr = t.Output()
+	out, err := cmd.Output()
+	var report bench.Report
+	must(t, errors.Join(err, json.Unmarshal(out, &report)))
+	equal(t, strings.HasPrefix(report.Host.VMM, s.vmm), true)
+	equal(t, len(report.Rows), 8)
+	for _, row := range report.Rows {
+		if row.Aenv.P50 <= 0 || row.Floor == nil && !strings.Contains(row.Operation, "durable") {
+			t.Errorf("%s has no time or no floor", row.Operation)
+		}
+	}
+	must(t, takeInventory(t, s).differs(before))
+	equal(t, filesUnder(s.home), nil)
+}

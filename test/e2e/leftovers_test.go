@@ -1,0 +1,144 @@
+package e2e
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/google/nftables"
+	"github.com/vishvananda/netlink"
+)
+
+// inventory is everything that a server could leave behind.
+type inventory struct {
+	processes []string // by name
+	host      []string // links, routes, nftables tables, block devices and mounts
+	handles   []string // namespaces, and deleted files, that the processes hold open
+	repo      []string
+	working   []string // staged files, writable layers and exported disks
+}
+
+func (i inventory) differs(want inventory) error {
+	if reflect.DeepEqual(i, want) {
+		return nil
+	}
+	return fmt.Errorf("something is left over:\n got %+v\nwant %+v", i, want)
+}
+
+func isSandboxLink(item string) bool {
+	return strings.HasPrefix(item, "link veth") || strings.HasPrefix(item, "device ")
+}
+
+func takeInventory(t *testing.T, s *server) (i inventory) {
+	for _, p := range descendants(t) {
+		i.processes = append(i.processes, p.name)
+		fds, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.pid))
+		for _, fd := range fds {
+			target, _ := os.Readlink(fd)
+			if strings.HasPrefix(target, "net:") || strings.HasPrefix(target, "mnt:") || strings.HasSuffix(target, "(deleted)") {
+				i.handles = append(i.handles, target)
+			}
+		}
+	}
+	slices.Sort(i.processes)
+	slices.Sort(i.handles)
+	i.host = hostObjects(t, s.home)
+	i.repo = filesUnder(s.path("repo"))
+	disks, _ := os.ReadDir(s.path("run/fuse"))
+	for _, disk := range disks {
+		if strings.HasPrefix(disk.Name(), "disk-") {
+			i.working = append(i.working, disk.Name())
+		}
+	}
+	vms, _ := os.ReadDir(s.path("run/staging/vms"))
+	for _, vm := range vms {
+		i.working = append(i.working, vm.Name())
+	}
+	i.working = slices.Concat(i.working, filesUnder(s.path("work")), filesUnder(s.path("run/staging")))
+	return i
+}
+
+func hostObjects(t *testing.T, home string) (objects []string) {
+	links, _ := netlink.LinkList() // a list that changes while it is read is read again by the caller
+	for _, link := range links {
+		objects = append(objects, "link "+link.Type())
+	}
+	routes, _ := netlink.RouteList(nil, netlink.FAMILY_V4)
+	for _, route := range routes {
+		objects = append(objects, "route "+route.Dst.String())
+	}
+	tables, err := new(nftables.Conn).ListTables()
+	must(t, err)
+	for _, table := range tables {
+		objects = append(objects, "table "+table.Name)
+	}
+	devices, _ := filepath.Glob("/sys/class/ublk-char/*")
+	for _, device := range devices {
+		objects = append(objects, "device "+device)
+	}
+	mounts, err := os.ReadFile("/proc/self/mounts")
+	must(t, err)
+	for line := range strings.Lines(strings.ReplaceAll(string(mounts), `\040`, " ")) {
+		if _, rest, ours := strings.Cut(line, home); ours {
+			objects = append(objects, "mount "+strings.Fields(rest)[0])
+		}
+	}
+	return objects
+}
+
+func filesUnder(dir string) (files []string) {
+	_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			files = append(files, strings.TrimPrefix(path, dir))
+		}
+		return nil
+	})
+	return files
+}
+
+type process struct {
+	pid  int
+	name string
+}
+
+// descendants lists the live processes that this one started, or that those did.
+func descendants(t *testing.T) []process {
+	entries, err := os.ReadDir("/proc")
+	must(t, err)
+	children := map[int][]process{}
+	for _, entry := range entries {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil {
+			continue
+		}
+		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+		if err != nil {
+			continue
+		}
+		_, rest, _ := strings.Cut(string(stat), "(")
+		end := strings.LastIndexByte(rest, ')')
+		fields := strings.Fields(rest[end+1:])
+		const state, parentPID, threads = 0, 1, 17
+		if parent, _ := strconv.Atoi(fields[parentPID]); fields[state] != "Z" || fields[threads] != "1" {
+			children[parent] = append(children[parent], process{pid, rest[:end]})
+		}
+	}
+	found := children[os.Getpid()]
+	for i := 0; i < len(found); i++ {
+		found = append(found, children[found[i].pid]...)
+	}
+	return found
+}
+
+// vmms lists the running VMMs.
+func vmms(t *testing.T) []process {
+	return slices.DeleteFunc(descendants(t), func(p process) bool {
+		return p.name != "firecracker" && !strings.HasPrefix(p.name, "qemu")
+	})
+}

@@ -1,0 +1,141 @@
+package e2e
+
+import (
+	"bufio"
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/coder/websocket"
+
+	"agentenv/envd/api"
+)
+
+// service listens on every address at 8080, and on loopback alone at 8081.
+const service = `
+import base64, hashlib, os, threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    def reply(self, body):
+        self.send_response(200)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+    def do_POST(self):
+        self.reply(hashlib.sha256(self.rfile.read(int(self.headers["Content-Length"]))).hexdigest().encode())
+    def do_GET(self):
+        if key := self.headers["Sec-WebSocket-Key"]:
+            accept = hashlib.sha1(key.encode() + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest()
+            self.wfile.write(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+                b"Sec-WebSocket-Accept: " + base64.b64encode(accept) + b"\r\n\r\n")
+            while head := self.rfile.read(6):
+                data = bytes(c ^ head[2 + i % 4] for i, c in enumerate(self.rfile.read(head[1] & 127)))
+                self.wfile.write(bytes([head[0], len(data)]) + data.upper())
+        elif self.path == "/stream":
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\nfirst\n\r\n")
+            self.rfile.read()
+            open("left", "w").close()
+        elif self.path == "/garbage":
+            self.wfile.write(b"SSH-2.0-not-http\r\n\r\n")
+        else:
+            self.reply(f"{self.path}\n{self.headers}".lower().encode())
+
+servers = [ThreadingHTTPServer(address, Handler) for address in [("0.0.0.0", 8080), ("127.0.0.1", 8081)]]
+if os.fork() == 0:
+    for server in servers:
+        threading.Thread(target=server.serve_forever).start()
+`
+
+func (s *server) createService(network object) box {
+	b := s.create(object{"envVars": object{"SERVICE": service}, "network": network})
+	b.run(`python -c "$SERVICE" >/dev/null 2>&1`)
+	return b
+}
+
+func (b box) host(port int) string { return fmt.Sprintf("%d-%s.localhost", port, b.ID) }
+
+func (b box) byHeader(port string) []string {
+	return []string{"E2b-Sandbox-Id", b.ID, "E2b-Sandbox-Port", port}
+}
+
+// openStream returns a reply that has given its first line and will not end.
+func (b box) openStream() (io.Reader, io.Closer) {
+	t := b.s.t
+	req, err := http.NewRequestWithContext(t.Context(), "GET", b.s.URL+"/stream", nil)
+	must(t, err)
+	req.Host = b.host(8080)
+	resp, err := b.s.HTTP.Do(req)
+	must(t, err)
+	body := bufio.NewReader(resp.Body)
+	line, err := body.ReadString('\n')
+	must(t, err)
+	equal(t, line, "first\n")
+	return body, resp.Body
+}
+
+func TestProxy(t *testing.T) {
+	slowInLab(t)
+	s := newServer(t)
+	b := s.createService(nil)
+
+	const path = "/a%2fb//c/../d?e=%20+f"
+	for _, headers := range [][]string{b.byHeader("8080"), {"Host", b.host(8080)}, {"Host", b.host(8081)}} {
+		_, seen := s.send("GET", path, "", append(headers, "X-API-Key", s.Key, api.ControlHeader, "1", "Kept", "yes")...)
+		if !strings.HasPrefix(seen, path+"\n") || !strings.Contains(seen, "kept: yes") || strings.Contains(seen, s.Key) || strings.Contains(seen, "aenv-control") {
+			t.Fatalf("by %v the guest saw %q", headers, seen)
+		}
+	}
+	upload := strings.Repeat(rand.Text(), 200_000)
+	_, sum := s.send("POST", "/", upload, "Host", b.host(8080), "Expect", "100-continue")
+	equal(t, sum, fmt.Sprintf("%x", sha256.Sum256([]byte(upload))))
+
+	for _, options := range []websocket.DialOptions{
+		{Host: b.host(8080)},
+		{HTTPHeader: http.Header{"E2b-Sandbox-Id": {b.ID}, "E2b-Sandbox-Port": {"8081"}}},
+	} {
+		options.HTTPClient = s.HTTP
+		socket, _, err := websocket.Dial(t.Context(), s.URL, &options)
+		must(t, err)
+		for _, word := range []string{"ping", "again"} {
+			must(t, socket.Write(t.Context(), websocket.MessageText, []byte(word)))
+			_, echo, err := socket.Read(t.Context())
+			must(t, err)
+			equal(t, string(echo), strings.ToUpper(word))
+		}
+		must(t, socket.CloseNow())
+	}
+
+	s.wantError(502, "port is not open", "POST", "/", upload, "Host", b.host(9))
+	s.wantError(502, "did not answer in HTTP", "GET", "/garbage", "", "Host", b.host(8080))
+	s.wantError(502, "was not found", "GET", "/", "", "Host", "80-nosuch.localhost")
+	s.wantError(400, "port", "GET", "/", "", b.byHeader("65536")...)
+	s.wantError(404, "", "POST", api.RouteInit, "{}", "Host", b.host(api.Port), api.ControlHeader, "1", "X-Access-Token", b.AccessToken)
+
+	// The guest hears of a client's departure, and a client of the guest's.
+	_, stream := b.openStream()
+	must(t, stream.Close())
+	b.run("until [ -e left ]; do sleep 0.1; done")
+	for _, end := range []func(){b.pause, b.kill} {
+		b.resume()
+		rest, _ := b.openStream()
+		end()
+		if _, err := io.ReadAll(rest); err == nil {
+			t.Fatal("a stream that was cut off ended as if it were whole")
+		}
+		refused(t, b.health(), 502, "was not found")
+	}
+
+	private := s.createService(object{"allowPublicTraffic": false, "exposeLocalhostPorts": false})
+	const tokenHeader = "E2B-Traffic-Access-Token"
+	s.wantError(403, "private", "GET", "/", "", "Host", private.host(8080))
+	s.wantError(403, "private", "GET", "/", "", "Host", private.host(8080), tokenHeader, b.TrafficToken)
+	s.wantError(502, "port is not open", "GET", "/", "", "Host", private.host(8081), tokenHeader, private.TrafficToken)
+	resp, _ := s.send("GET", "/", "", "Host", private.host(8080), tokenHeader, private.TrafficToken)
+	equal(t, resp.StatusCode, 200)
+}

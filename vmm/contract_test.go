@@ -1,0 +1,248 @@
+package vmm_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"agentenv/ebpf"
+	"agentenv/envd/api"
+	"agentenv/host/guest"
+	"agentenv/internal/e2b"
+	"agentenv/internal/ident"
+	"agentenv/internal/isolate"
+	"agentenv/internal/testenv"
+	"agentenv/layer"
+	"agentenv/vmm"
+	"agentenv/vmm/firecracker"
+	"agentenv/vmm/qemu"
+)
+
+func TestMain(m *testing.M) { isolate.Main(m) }
+
+var must = testenv.Must
+
+// rig runs one driver on plain files.
+type rig struct {
+	driver  vmm.Driver
+	network *ebpf.Network
+	assets  guest.Assets
+	staging string
+	uid     int
+}
+
+// image is a snapshot as flat files.
+type image struct {
+	vmm.Saved
+	memory, disk string
+}
+
+type guestVM struct {
+	vmm.VM
+	t    *testing.T
+	spec vmm.Spec
+	envd e2b.Envd
+	base string // the memory that its next diff is to be laid over
+}
+
+var shape = vmm.Shape{CPUs: 1, MemoryMB: 256}
+
+func newRig(t *testing.T) *rig {
+	r := &rig{staging: t.TempDir(), uid: 0x7000_0000}
+	var err error
+	if testenv.VMM(t) == firecracker.Name {
+		r.driver, err = firecracker.New(t.Context(), mustFind(t, "firecracker"), t.TempDir())
+	} else {
+		r.driver, err = qemu.New(t.Context())
+	}
+	must(t, err)
+	r.assets, err = guest.Load(testenv.GuestDir(t), "../bin/aenv-envd")
+	must(t, err)
+	r.network, err = ebpf.Open(ebpf.Config{})
+	must(t, err)
+	must(t, unix.Mount("staging", r.staging, "tmpfs", 0, ""))
+	t.Cleanup(func() { must(t, errors.Join(r.network.Close(), unix.Unmount(r.staging, 0))) })
+	return r
+}
+
+func mustFind(t *testing.T, program string) string {
+	path, err := exec.LookPath(program)
+	must(t, err)
+	return path
+}
+
+// overlay writes the data of the sparse files, in turn, to a new one.
+func overlay(t *testing.T, paths ...string) string {
+	out, err := os.Create(filepath.Join(t.TempDir(), "file"))
+	must(t, err)
+	defer out.Close()
+	must(t, out.Chmod(0o666))
+	buf := make([]byte, 1<<20)
+	for _, path := range paths {
+		in, err := os.Open(path)
+		must(t, err)
+		l, err := layer.OpenSparse(in)
+		must(t, err)
+		must(t, out.Truncate(l.Size()))
+		for _, e := range l.Extents() {
+			_, err := io.CopyBuffer(io.NewOffsetWriter(out, e.Offset), io.NewSectionReader(in, e.Offset, e.Length), buf)
+			must(t, err)
+		}
+		must(t, in.Close())
+	}
+	return out.Name()
+}
+
+func (r *rig) start(t *testing.T, from image, launch func(vmm.Spec) (vmm.VM, error)) (*guestVM, error) {
+	r.uid++
+	slot, err := r.network.Attach(r.uid)
+	must(t, err)
+	dir, err := os.MkdirTemp(r.staging, "")
+	must(t, err)
+	t.Cleanup(func() { must(t, errors.Join(slot.Close(), os.RemoveAll(dir))) })
+	g := &guestVM{
+		t: t, base: from.memory,
+		spec: vmm.Spec{Shape: shape, UID: r.uid, Net: slot.Namespace(), Dir: dir, Disk: overlay(t, from.disk), Tools: r.assets.Tools, Memory: from.memory},
+		envd: e2b.Envd{
+			HTTP: &http.Client{Transport: &http.Transport{DisableKeepAlives: true}},
+			URL:  fmt.Sprintf("http://%s:%d", slot.Addr(), api.Port), Token: ident.Secret(),
+		},
+	}
+	if g.VM, err = launch(g.spec); err != nil {
+		return nil, err
+	}
+	t.Cleanup(g.stop)
+	must(t, slot.Ready())
+	testenv.Eventually(t, func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
+		defer cancel()
+		return g.envd.Health(ctx)
+	})
+	return g, nil
+}
+
+func (r *rig) boot(t *testing.T) *guestVM {
+	zeros := overlay(t)
+	must(t, os.Truncate(zeros, shape.MemoryBytes()))
+	g, err := r.start(t, image{memory: zeros, disk: r.assets.Base}, func(spec vmm.Spec) (vmm.VM, error) {
+		return r.driver.Boot(t.Context(), spec, vmm.Kernel{Image: r.assets.Kernel, Initramfs: r.assets.Initramfs})
+	})
+	must(t, err)
+	must(t, g.envd.Control(t.Context(), api.RouteRoot, nil))
+	must(t, g.envd.Init(t.Context()))
+	return g
+}
+
+func (r *rig) tryRestore(t *testing.T, from image) (*guestVM, error) {
+	return r.start(t, from, func(spec vmm.Spec) (vmm.VM, error) { return r.driver.Restore(t.Context(), spec, from.Saved) })
+}
+
+func (r *rig) restore(t *testing.T, from image) *guestVM {
+	g, err := r.tryRestore(t, from)
+	must(t, err)
+	must(t, g.envd.Init(t.Context()))
+	return g
+}
+
+func (g *guestVM) stop() {
+	g.Kill()
+	<-g.Done()
+}
+
+func (g *guestVM) expect(command, want string) {
+	g.t.Helper()
+	got, err := g.envd.Run(g.t.Context(), command)
+	must(g.t, err)
+	if got != want {
+		g.t.Fatalf("%s printed %q, want %q", command, got, want)
+	}
+}
+
+func (g *guestVM) save() vmm.Diff {
+	must(g.t, g.Freeze(g.t.Context()))
+	diff, err := g.Save(g.t.Context())
+	must(g.t, err)
+	return diff
+}
+
+// capture takes a diff, and lays it over what the driver says that it is against.
+func (g *guestVM) capture() image {
+	diff := g.save()
+	if diff.Base == vmm.SinceStart {
+		g.base = g.spec.Memory
+	}
+	g.base = overlay(g.t, g.base, diff.Path)
+	taken := image{diff.Saved, g.base, overlay(g.t, g.spec.Disk)}
+	must(g.t, os.Remove(diff.Path))
+	must(g.t, g.Thaw(g.t.Context()))
+	return taken
+}
+
+// note adds a word to a file in memory, and to one on the disk alone.
+func note(word string) string {
+	return fmt.Sprintf("echo %s | tee -a /dev/shm/notes >>/notes; sync; echo 1 >/proc/sys/vm/drop_caches", word)
+}
+
+const notes = "echo $(</dev/shm/notes) / $(</notes)"
+
+func TestContract(t *testing.T) {
+	r := newRig(t)
+	booted := r.boot(t)
+	booted.expect(note("boot"), "")
+	first := booted.capture()
+	booted.expect(note("on"), "")
+	booted.expect(notes, "boot on / boot on\n")
+	booted.stop()
+
+	t.Run("clones share a memory file and diverge alone", func(t *testing.T) {
+		a, b := r.restore(t, first), r.restore(t, first)
+		a.expect(note("a"), "")
+		b.expect(note("b"), "")
+		a.expect(notes, "boot a / boot a\n")
+		b.expect(notes, "boot b / boot b\n")
+	})
+
+	t.Run("diffs chain, and one that is not taken joins the next", func(t *testing.T) {
+		g := r.restore(t, first)
+		g.expect(note("taken"), "")
+		g.capture()
+		g.expect("head -c 4M /dev/urandom >/dev/shm/big; cksum </dev/shm/big >/dev/shm/sum; "+note("left"), "")
+		g.save()
+		must(t, g.Thaw(t.Context()))
+		g.expect(note("last"), "")
+		last := g.capture()
+		g.stop()
+		r.restore(t, last).expect("cksum </dev/shm/big | cmp - /dev/shm/sum && "+notes, "boot taken left last / boot taken left last\n")
+	})
+
+	t.Run("a damaged state is refused", func(t *testing.T) {
+		damaged := first
+		damaged.State = first.State[:len(first.State)/2]
+		if _, err := r.tryRestore(t, damaged); err == nil || !strings.Contains(err.Error(), "last output") {
+			t.Fatalf("got %v, want an error with the VMM's output", err)
+		}
+	})
+
+	t.Run("a guest's panic ends its VMM and is explained", func(t *testing.T) {
+		g := r.restore(t, first)
+		go func() { _, _ = g.envd.Run(t.Context(), "echo c >/proc/sysrq-trigger") }()
+		select {
+		case <-g.Done():
+		case <-time.After(3 * time.Minute):
+			t.Fatal(g.Explain(errors.New("the VMM outlived its guest")))
+		}
+		if text := g.Explain(errors.New("it died")).Error(); !strings.Contains(text, "ended") || !strings.Contains(text, "Kernel panic") {
+			t.Fatalf("the explanation is %s", text)
+		}
+	})
+}
