@@ -4,7 +4,7 @@
 # make test-full  the same, with the slow cases
 # make lab        only the tests that need KVM and ublk
 #
-# ARGS go to `aenv serve`: make run ARGS='--listen 0.0.0.0:8000'
+# ARGS are the server's settings: make run ARGS='--listen 0.0.0.0:8000'
 
 SHELL := /bin/bash
 CACHE := $(CURDIR)/.cache
@@ -26,7 +26,7 @@ build:
 	go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/...
 
 run: build
-	$(SUDO) bin/aenv setup
+	$(SUDO) bin/aenv setup $(ARGS)
 	exec $(SUDO) bin/aenv serve --prove $(ARGS)
 
 test: lint unit e2e lab

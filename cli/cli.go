@@ -18,7 +18,11 @@ import (
 // Main runs the command line and returns the exit status.
 func Main() int {
 	// A second signal is ignored too: a server that is stopping is saving sandboxes.
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	signals := []os.Signal{syscall.SIGINT, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) { // as under nohup
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), signals...)
 	defer stop()
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // nor may the end of its log's reader kill it
 	if err := newRoot().ExecuteContext(ctx); err != nil {

@@ -175,10 +175,14 @@ func (n *node) openState(context.Context) (err error) {
 
 func (n *node) serve(context.Context) error {
 	n.sandboxes.ResumeSuspended()
+	bound := n.listener.Addr().(*net.TCPAddr)
+	if n.domain == "" && !bound.IP.IsLoopback() {
+		slog.Warn("sandboxes' host names end in localhost, which other machines cannot use: set the domain to a wildcard name for this one")
+	}
 	waits, endWaits := context.WithCancel(context.Background())
 	api := httpapi.New(waits, httpapi.Config{
 		Sandboxes: n.sandboxes, Templates: n.templates, Key: n.key, Node: n.records.Node(), AutoPause: n.autoPause,
-		Domain: cmp.Or(n.domain, fmt.Sprintf("localhost:%d", n.listener.Addr().(*net.TCPAddr).Port)),
+		Domain: cmp.Or(n.domain, fmt.Sprintf("localhost:%d", bound.Port)),
 	})
 	server, accepting := proxy.New(n.sandboxes, api, n.key), make(chan struct{})
 	go func() {

@@ -29,7 +29,7 @@ func queryInt(c *fasthttp.RequestCtx, name string, low, high, otherwise int) (in
 	return n, nil
 }
 
-// filter chooses sandboxes. Its zero value chooses all.
+// filter chooses sandboxes.
 type filter struct {
 	states       []sandbox.State
 	metadata     map[string]string
@@ -41,11 +41,14 @@ func parseFilter(c *fasthttp.RequestCtx) (f filter, err error) {
 	for _, value := range c.QueryArgs().PeekMulti("state") {
 		for _, name := range strings.FieldsFunc(string(value), func(r rune) bool { return r == ',' }) {
 			state := sandbox.State(name)
-			if state != sandbox.Running && state != sandbox.Paused {
-				return f, invalid("state must be running or paused, not %.40q", name)
+			if state != sandbox.Running && state != sandbox.Paused && state != sandbox.Lost {
+				return f, invalid("state must be running, paused or lost, not %.40q", name)
 			}
 			f.states = append(f.states, state)
 		}
+	}
+	if len(f.states) == 0 { // the SDKs know no other
+		f.states = []sandbox.State{sandbox.Running, sandbox.Paused}
 	}
 	if text := query(c, "startedAfter"); text != "" {
 		if f.startedAfter, err = time.Parse(time.RFC3339, text); err != nil {
@@ -90,7 +93,7 @@ func (f filter) rejects(i sandbox.Info) bool {
 			return true
 		}
 	}
-	return len(f.states) > 0 && !slices.Contains(f.states, i.State) ||
+	return !slices.Contains(f.states, i.State) ||
 		f.template != "" && f.template != i.TemplateID && f.template != i.Alias ||
 		i.StartedAt.Before(f.startedAfter)
 }

@@ -46,13 +46,7 @@ func (s *server) resolve(templateID string) (template.Entry, *snapshot.Snapshot,
 	if err != nil {
 		return template.Entry{}, nil, err
 	}
-	entry, snap, err := s.Templates.Resolve(ref)
-	if errors.Is(err, template.ErrNotFound) {
-		if snap, lastErr := s.Sandboxes.LastPause(templateID); lastErr == nil {
-			return template.Entry{TemplateID: templateID}, snap, nil
-		}
-	}
-	return entry, snap, err
+	return s.Templates.Resolve(ref)
 }
 
 func (s *server) info(c *fasthttp.RequestCtx) error {

@@ -99,8 +99,10 @@ func copyChunks(w *bufio.Writer, r *bufio.Reader) error {
 		if err := copyN(w, r, int64(size)); err != nil {
 			return err
 		}
-		if line, err := readLine(w, r); err != nil || len(line) > 0 {
-			return errors.Join(errBadChunk, err)
+		if line, err := readLine(w, r); err != nil {
+			return err
+		} else if len(line) > 0 {
+			return errBadChunk
 		}
 		fmt.Fprint(w, "\r\n")
 	}

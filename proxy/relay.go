@@ -4,20 +4,18 @@ import (
 	"bufio"
 	"errors"
 	"io"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/valyala/fasthttp"
 
-	"agentenv/envd/api"
 	"agentenv/sandbox/machine"
 )
 
 // maxInterim bounds the 1xx replies that a guest may send before its answer.
 const maxInterim = 16
-
-var errNotHTTP = errors.New("the reply is not HTTP")
 
 var readers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, bufferSize) }}
 
@@ -30,9 +28,10 @@ type exchange struct {
 
 	// settled is set by whoever comes first: the end of the reply, after which the
 	// guest's connection may be another request's, or the client's departure.
-	settled atomic.Bool
-	sent    chan error    // the end of the request's body
-	watched chan struct{} // closed when the request's goroutine has let go of the client
+	settled  atomic.Bool
+	switched chan bool     // whether the reply has made the connection a tunnel
+	sent     chan error    // the end of the request's body
+	watched  chan struct{} // closed when the request's goroutine has let go of the client
 }
 
 func (s *Server) serveGuest(c *client, to destination) bool {
@@ -41,21 +40,14 @@ func (s *Server) serveGuest(c *client, to destination) bool {
 	if refused != nil {
 		return c.decline(refused)
 	}
-	head.SetNoDefaultContentType(true)
-	head.Del(api.ControlHeader)
-	head.Del(headerTrafficToken)
-	if same(head.Peek(headerAPIKey), s.apiKey) {
-		head.Del(headerAPIKey)
-	}
-
 	x := &exchange{
 		client: c, guest: guest, replies: readers.Get().(*bufio.Reader), toGuest: tolerant{w: guest},
-		sent: make(chan error, 1), watched: make(chan struct{}),
+		sent: make(chan error, 1), switched: make(chan bool, 1), watched: make(chan struct{}),
 	}
 	x.replies.Reset(guest)
 	c.within(0)
 	closing := head.ConnectionClose()
-	go x.sendRequest(head.Header(), requestLength(head), head.ConnectionUpgrade())
+	go x.sendRequest(guestHead(head, s.apiKey), requestLength(head), head.ConnectionUpgrade())
 
 	more := x.relayReply(to) && !closing
 	x.replies.Reset(nil)
@@ -77,7 +69,7 @@ func (x *exchange) sendRequest(head []byte, length int, upgrade bool) {
 	_, _ = w.Write(head) // copyBody's flush would report it
 	err := copyBody(w, x.r, length)
 	x.sent <- err
-	if err == nil && !upgrade { // what follows an upgrade is the tunnel's, even its end
+	if err == nil && (!upgrade || !<-x.switched) { // what follows an upgrade is the tunnel's, even its end
 		_, err = x.r.Peek(1)
 	}
 	if err != nil && x.settled.CompareAndSwap(false, true) {
@@ -99,17 +91,15 @@ func (x *exchange) relayReply(to destination) bool {
 	reply := fasthttp.AcquireResponse()
 	defer fasthttp.ReleaseResponse(reply)
 	head := &reply.Header
-	if err := x.relayHead(head); err != nil {
-		x.guest.Close()
-		// A hang-up is passed on as one: a 502 would say that the request had not run.
-		if errors.Is(err, errNotHTTP) && x.finishRequest() {
-			x.ctx.Response.SetConnectionClose()
-			x.sendRefusal(&refusal{fasthttp.StatusBadGateway, "The sandbox's port did not answer in HTTP", to.sandboxID, to.port})
-		}
+	err := x.relayHead(head)
+	switched := err == nil && head.StatusCode() == fasthttp.StatusSwitchingProtocols
+	x.switched <- switched
+	if err != nil {
+		x.explain(to, err)
 		return false
 	}
-	if head.StatusCode() == fasthttp.StatusSwitchingProtocols {
-		if x.w.Flush() == nil && x.ctx.Request.Header.ConnectionUpgrade() && x.finishRequest() {
+	if switched {
+		if x.w.Flush() == nil && x.ctx.Request.Header.ConnectionUpgrade() && x.finishRequest() == nil {
 			x.tunnel()
 		}
 		return false
@@ -121,24 +111,36 @@ func (x *exchange) relayReply(to destination) bool {
 		}
 		return false
 	}
-	if length == untilClose || !x.finishRequest() || head.ConnectionClose() {
+	if length == untilClose {
+		_ = x.conn.CloseWrite() // it ends the body; a failure ends the connection all the same
+	}
+	if x.finishRequest() != nil || length == untilClose || head.ConnectionClose() {
 		return false
 	}
 	reusable = x.toGuest.err == nil && x.replies.Buffered() == 0 && !x.ctx.Request.Header.ConnectionClose()
 	return true
 }
 
+// explain answers a request that the guest has not. Its hanging up is passed on
+// as just that, since a 502 would say that the request had not run.
+func (x *exchange) explain(to destination, replyErr error) {
+	x.guest.Close()
+	x.ctx.Response.SetConnectionClose()
+	if err := x.finishRequest(); errors.Is(err, errBadChunk) {
+		x.sendRefusal(refuse(fasthttp.StatusBadRequest, "the request's body is badly chunked"))
+	} else if errors.Is(replyErr, errNotHTTP) {
+		x.sendRefusal(&refusal{fasthttp.StatusBadGateway, "The sandbox's port did not answer in HTTP", to.sandboxID, to.port})
+	}
+}
+
 // relayHead passes on interim replies, and buffers the head of the final one.
 func (x *exchange) relayHead(head *fasthttp.ResponseHeader) error {
 	for range maxInterim {
-		if _, err := x.replies.Peek(1); err != nil {
+		raw, err := readReplyHead(x.replies, head)
+		if err != nil {
 			return err
 		}
-		if head.Read(x.replies) != nil {
-			return errNotHTTP
-		}
-		head.SetNoDefaultContentType(true)
-		if err := head.Write(x.w); err != nil {
+		if _, err := x.w.Write(raw); err != nil {
 			return err
 		}
 		if status := head.StatusCode(); status >= fasthttp.StatusOK || status == fasthttp.StatusSwitchingProtocols {
@@ -152,12 +154,12 @@ func (x *exchange) relayHead(head *fasthttp.ResponseHeader) error {
 }
 
 // finishRequest waits for the rest of a request that was answered before its end.
-func (x *exchange) finishRequest() bool {
+func (x *exchange) finishRequest() error {
 	select {
 	case err := <-x.sent:
-		return err == nil
+		return err
 	case <-time.After(drainTimeout):
-		return false
+		return os.ErrDeadlineExceeded
 	}
 }
 

@@ -4,12 +4,15 @@ import (
 	"errors"
 	"log/slog"
 	"time"
+
+	"agentenv/storage"
 )
 
 const (
 	// expiryRetry is how long a sandbox runs on after its expiry has failed.
 	expiryRetry = 10 * time.Second
-	// lostRetention is how long a lost sandbox with no pause to its name is remembered.
+	// lostRetention is how long a lost sandbox is remembered, unless it has a pause
+	// that its expiry would have kept.
 	lostRetention = 24 * time.Hour
 )
 
@@ -39,7 +42,7 @@ func (s *sandbox) due() (time.Time, bool) {
 	case s.removed:
 	case r.State == Running:
 		return r.EndAt, true
-	case r.State == Lost && r.Snapshot == "":
+	case r.State == Lost && (r.Snapshot == "" || !r.AutoPause):
 		return r.EndAt.Add(lostRetention), true
 	}
 	return time.Time{}, false
@@ -69,7 +72,10 @@ func (m *Manager) expire(s *sandbox) (err error) {
 	case !ok || time.Now().Before(at): // an operation came first, or the clock was set back
 		m.schedule(s)
 	case s.record.State == Running && s.record.AutoPause:
-		err = m.pause(s, false)
+		if err = m.pause(s, false); errors.Is(err, storage.ErrDiskFailed) { // no retry could succeed
+			m.lose(s, "it expired, and "+err.Error())
+			return nil
+		}
 	default:
 		err = m.remove(s)
 	}

@@ -2,19 +2,18 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
 
 	"agentenv/sandbox/machine"
-	"agentenv/snapshot"
 )
 
 // Manager is every sandbox on this node. It is safe for concurrent use.
 type Manager struct {
-	runtime   *machine.Runtime
-	snapshots *snapshot.Store
-	records   *Records
+	runtime *machine.Runtime
+	records *Records
 
 	operations sync.WaitGroup
 	watchers   sync.WaitGroup
@@ -102,11 +101,11 @@ func (m *Manager) Get(id string) (Info, error) {
 	return s.info()
 }
 
-// List describes the running and paused sandboxes, in no order.
+// List describes every sandbox, lost ones too, in no order.
 func (m *Manager) List() []Info {
 	var infos []Info
 	for _, s := range m.all() {
-		if info, err := s.info(); err == nil {
+		if info, err := s.info(); !errors.Is(err, ErrNotFound) {
 			infos = append(infos, info)
 		}
 	}
@@ -128,16 +127,6 @@ func (m *Manager) WaitDurable(ctx context.Context, id string) error {
 		}
 	}
 	return nil
-}
-
-// LastPause holds the snapshot with this id if a lost sandbox left it.
-func (m *Manager) LastPause(snapshotID string) (*snapshot.Snapshot, error) {
-	for _, s := range m.all() {
-		if info, _ := s.info(); info.State == Lost && info.Snapshot == snapshotID {
-			return m.snapshots.Get(snapshotID)
-		}
-	}
-	return nil, ErrNotFound
 }
 
 // Serving returns the machine that serves a sandbox's traffic. If the sandbox

@@ -21,24 +21,26 @@ func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime) (*Ma
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{runtime: rt, snapshots: snapshots, records: records, sandboxes: map[string]*sandbox{}}
+	m := &Manager{runtime: rt, records: records, sandboxes: map[string]*sandbox{}}
 	for _, record := range stored {
+		// Even a power cut leaves the base template.
+		if record.Snapshot != "" && snapshots.Empty() {
+			return nil, fmt.Errorf("the repository is empty, though sandbox %s is paused in it: mount it, or delete %s to start afresh", record.ID, records.db.Path())
+		}
 		m.sandboxes[record.ID] = &sandbox{record: record}
 	}
 	for _, s := range m.all() {
-		m.recover(s)
+		m.reclaim(s, snapshots)
 	}
 	return m, nil
 }
 
-func (m *Manager) recover(s *sandbox) {
+func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) {
 	s.op.Lock()
 	defer s.op.Unlock()
 	var err error
 	if s.record.Snapshot != "" {
-		if s.paused, err = m.snapshots.Get(s.record.Snapshot); err != nil {
-			s.record.Snapshot = ""
-		} else {
+		if s.paused, err = snapshots.Reclaim(s.record.Pointer); err == nil {
 			s.follow(s.paused)
 		}
 	}

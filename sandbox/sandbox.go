@@ -78,8 +78,8 @@ type Record struct {
 	// Timeout is the lifetime that it was last started with.
 	Timeout time.Duration `json:"timeoutNanos"`
 
-	// Snapshot is its latest pause, if it has had one.
-	Snapshot string `json:"snapshot,omitempty"`
+	// Pointer is to its latest pause, if it has had one.
+	snapshot.Pointer
 	// Suspended marks a pause made by the server's shutdown, which the next
 	// start undoes. EndAt is then still the deadline.
 	Suspended bool `json:"suspended,omitempty"`
@@ -98,13 +98,13 @@ type sandbox struct {
 	op sync.Mutex // held for the whole of an operation
 
 	// Guarded by op.
-	paused *snapshot.Snapshot // holds Record.Snapshot
-	timer  *time.Timer
+	timer *time.Timer
 
 	// Written under both op and mu, so read under either.
 	mu       sync.Mutex
 	record   Record
-	machine  *machine.Machine // nil while out of service
+	machine  *machine.Machine   // nil while out of service
+	paused   *snapshot.Snapshot // its latest pause, or the one before if that was lost
 	captures []*snapshot.Durability
 	removed  bool
 }
@@ -116,8 +116,9 @@ func (s *sandbox) check() error {
 		return ErrNotFound
 	case s.record.State != Lost:
 		return nil
-	case s.record.Snapshot != "":
-		return fmt.Errorf("%w: %s. Its last pause is kept: create a sandbox from the template %q", ErrLost, s.record.Cause, s.record.Snapshot)
+	case s.paused != nil:
+		return fmt.Errorf("%w: %s. Its pause at %s is kept as the template %q",
+			ErrLost, s.record.Cause, s.paused.CreatedAt.Format(time.RFC3339), s.paused.ID)
 	default:
 		return fmt.Errorf("%w: %s", ErrLost, s.record.Cause)
 	}

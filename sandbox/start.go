@@ -99,10 +99,10 @@ func (m *Manager) admit(record Record, vm *machine.Machine, from *snapshot.Snaps
 	defer s.op.Unlock()
 	s.follow(from)
 	m.serve(s, vm)
-	m.schedule(s)
 	m.mu.Lock()
 	m.sandboxes[record.ID] = s
 	m.mu.Unlock()
+	m.schedule(s) // last, since the timer finds it by id
 	slog.Info("sandbox started", "sandbox", record.ID, "snapshot", from.ID)
 	info, _ := s.info() // it is running
 	return info

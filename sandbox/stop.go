@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"context"
 	"errors"
 	"log/slog"
 	"time"
@@ -8,6 +9,23 @@ import (
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 )
+
+// How long a capture waits for room in staging: within the SDKs' patience, or
+// far longer at shutdown, when giving up loses the sandbox.
+const (
+	roomTimeout         = 45 * time.Second
+	shutdownRoomTimeout = 10 * time.Minute
+)
+
+func capture(vm *machine.Machine, after machine.After, shuttingDown bool) (*snapshot.Snapshot, error) {
+	timeout := roomTimeout
+	if shuttingDown {
+		timeout = shutdownRoomTimeout
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	return vm.Capture(ctx, after)
+}
 
 // Pause captures a running sandbox and stops its VM.
 func (m *Manager) Pause(id string) error {
@@ -17,11 +35,11 @@ func (m *Manager) Pause(id string) error {
 func (m *Manager) pause(s *sandbox, suspend bool) error {
 	vm := s.machine
 	s.set(func() { s.machine = nil }) // requests now wait for the outcome
-	snap, err := vm.Capture(machine.StayFrozen)
+	snap, err := capture(vm, machine.StayFrozen, suspend)
 	if err == nil {
 		s.follow(snap) // before it is shown as paused, so that it is never shown as durable too soon
 		err = m.update(s, func(r *Record) {
-			r.State, r.Snapshot, r.Suspended = Paused, snap.ID, suspend
+			r.State, r.Pointer, r.Suspended = Paused, snap.Succeed(s.paused), suspend
 			if !suspend {
 				r.EndAt = time.Now().UTC()
 			}
@@ -38,7 +56,7 @@ func (m *Manager) pause(s *sandbox, suspend bool) error {
 	}
 	vm.Stop()
 	s.paused.Release()
-	s.paused = snap
+	s.set(func() { s.paused = snap })
 	slog.Info("sandbox paused", "sandbox", s.record.ID, "snapshot", snap.ID)
 	return nil
 }
@@ -47,7 +65,7 @@ func (m *Manager) pause(s *sandbox, suspend bool) error {
 func (m *Manager) Snapshot(id string) (snap *snapshot.Snapshot, source Record, err error) {
 	err = m.whileRunning(id, func(s *sandbox) error {
 		defer correctClock(s)
-		if snap, err = s.machine.Capture(machine.CarryOn); err != nil {
+		if snap, err = capture(s.machine, machine.CarryOn, false); err != nil {
 			return err
 		}
 		s.follow(snap)
@@ -81,7 +99,6 @@ func (m *Manager) remove(s *sandbox) error {
 		vm.Stop()
 	}
 	s.paused.Release()
-	s.paused = nil
 	slog.Info("sandbox killed", "sandbox", s.record.ID)
 	return nil
 }

@@ -78,6 +78,7 @@ install_node() {
     dir=$(dirname "$(dirname "$(node -p process.execPath)")")
   else
     conda "$dir" "nodejs=$major" || download "$dir" "$url/node-v$2-linux-x64.tar.gz" "$url/SHASUMS256.txt"
+    "$dir/bin/node" --version >/dev/null 2>&1 || apt_install libatomic1
   fi
   ln -sf "$dir/bin/node" "$cache/bin/$1"
 }

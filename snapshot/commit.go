@@ -73,6 +73,7 @@ func (s *Store) commit(snap *Snapshot) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	snap.state, snap.stateInfo = nil, doc.State
+	snap.dropFallbackLocked()
 	return nil
 }
 

@@ -35,6 +35,7 @@ type Snapshot struct {
 
 	// Guarded by Store.mu.
 	holds     int
+	fallback  *Snapshot // held until this one is durable
 	state     []byte    // until it is durable
 	stateInfo repo.Info // from then on
 }
@@ -55,9 +56,61 @@ func (s *Snapshot) Release() {
 	}
 	s.store.mu.Lock()
 	defer s.store.mu.Unlock()
+	s.releaseLocked()
+}
+
+func (s *Snapshot) releaseLocked() {
 	if s.holds--; s.holds == 0 {
 		s.store.discardLocked(s)
 	}
+}
+
+// Pointer is how an owner stores which snapshot is its latest.
+type Pointer struct {
+	Snapshot string `json:"snapshot,omitempty"`
+	// Fallback is the owner's last durable snapshot before that. It is kept until
+	// Snapshot is durable, so that a power cut between the two takes only the newer.
+	Fallback string `json:"fallback,omitempty"`
+}
+
+// Succeed returns the pointer for an owner that moves to s from old, which may be nil.
+func (s *Snapshot) Succeed(old *Snapshot) Pointer {
+	s.store.mu.Lock()
+	defer s.store.mu.Unlock()
+	if old != nil && old.state != nil {
+		old = old.fallback
+	}
+	if old == nil || s.state == nil {
+		return Pointer{Snapshot: s.ID}
+	}
+	s.dropFallbackLocked()
+	old.holds++
+	s.fallback = old
+	return Pointer{Snapshot: s.ID, Fallback: old.ID}
+}
+
+func (s *Snapshot) dropFallbackLocked() {
+	if s.fallback != nil {
+		s.fallback.releaseLocked()
+		s.fallback = nil
+	}
+}
+
+// Reclaim takes an owner's hold again at start. If its latest snapshot is lost,
+// that is the error, and the hold is on the fallback if there is one.
+func (s *Store) Reclaim(p Pointer) (*Snapshot, error) {
+	latest, err := s.Get(p.Snapshot)
+	s.mu.Lock()
+	fallback := s.snapshots[p.Fallback]
+	if fallback != nil && err != nil {
+		fallback.holds++
+	}
+	s.mu.Unlock()
+	if err != nil {
+		return fallback, err
+	}
+	latest.Succeed(fallback)
+	return latest, nil
 }
 
 // Saved returns the VMM's state.

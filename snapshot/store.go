@@ -163,6 +163,13 @@ func (s *Store) Get(id string) (*Snapshot, error) {
 	return snap, nil
 }
 
+// Empty reports whether there is no snapshot at all.
+func (s *Store) Empty() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.snapshots) == 0
+}
+
 // Add registers a capture, whose new layers are staged, and starts making it
 // durable. The snapshot is held and whole even if there is an error, which says
 // that it would not survive a crash and so must not be acknowledged.
@@ -222,6 +229,7 @@ func (s *Store) Sweep() error {
 
 func (s *Store) discardLocked(snap *Snapshot) {
 	delete(s.snapshots, snap.ID)
+	snap.dropFallbackLocked()
 	var unused []string
 	for _, name := range snap.layers() {
 		if s.layers[name].users--; s.layers[name].users == 0 {

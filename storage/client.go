@@ -2,6 +2,7 @@ package storage
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/rpc"
 	"os"
@@ -110,12 +111,27 @@ func (c *Client) Attach(args AttachArgs) (_ *Attachment, err error) {
 	return a, nil
 }
 
-// Flush writes back what the host has cached of the disk. Once that has
-// failed, the disk lacks writes that the guest saw succeed, so it always fails.
-func (a *Attachment) Flush() error {
+// ErrDiskFailed means that a disk lacks a write, so that no capture of its VM can be whole.
+var ErrDiskFailed = errors.New("a write to its disk has failed, so it can no longer be captured")
+
+// Prepare does ahead of a capture what needs no freeze: it writes back most of
+// what the host has cached of the disk, and refuses a disk that has failed.
+func (a *Attachment) Prepare() error {
+	if err := a.flush(); err != nil {
+		return err
+	}
+	var why string
+	if err := a.client.call("Failure", a.vm, &why); err != nil || why == "" {
+		return err
+	}
+	return fmt.Errorf("%w: %s", ErrDiskFailed, why)
+}
+
+// flush remembers its failure, since the kernel reports each only once.
+func (a *Attachment) flush() error {
 	if a.device != nil && a.flushErr == nil {
 		if err := a.device.Sync(); err != nil {
-			a.flushErr = fmt.Errorf("the disk has lost a write: %w", err)
+			a.flushErr = fmt.Errorf("%w: %w", ErrDiskFailed, err)
 		}
 	}
 	return a.flushErr
@@ -125,7 +141,7 @@ func (a *Attachment) Flush() error {
 // as layers. There is no disk layer if it wrote nothing.
 func (a *Attachment) Capture(diff, memoryLayer, diskLayer string) (diskChanged bool, err error) {
 	// The VMM has flushed, but Firecracker only logs a failure.
-	if err := a.Flush(); err != nil {
+	if err := a.flush(); err != nil {
 		return false, err
 	}
 	args := CaptureArgs{VM: a.vm, Diff: diff, MemoryLayer: memoryLayer, DiskLayer: diskLayer}

@@ -58,6 +58,20 @@ func (s *service) Capture(args CaptureArgs, diskChanged *bool) error {
 	return err
 }
 
+// Failure gives why a VM can never be captured again, or nothing.
+func (s *service) Failure(vm string, why *string) error {
+	a, err := s.find(vm)
+	if err != nil {
+		return err
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if failure := errors.Join(a.broken, a.volume.Err()); failure != nil {
+		*why = failure.Error()
+	}
+	return nil
+}
+
 func (s *service) Abort(vm string, _ *Empty) error {
 	a, err := s.find(vm)
 	if err != nil {

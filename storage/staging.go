@@ -1,11 +1,9 @@
 package storage
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
-	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -56,53 +54,4 @@ func unmountStaging(dirs Dirs) error {
 		return fmt.Errorf("unmount %s: %w", dirs.staging(), err)
 	}
 	return os.RemoveAll(dirs.work())
-}
-
-// ErrStagingFull means that earlier captures have not made room in time.
-var ErrStagingFull = errors.New("the staging area is full of captures that are not yet durable")
-
-// space shares the staging tmpfs among captures, so that none runs out of room
-// while its guest is frozen.
-type space struct {
-	dir string
-
-	mu       sync.Mutex
-	reserved int64
-	freed    chan struct{} // closed and replaced when there may be more room
-}
-
-// reserve waits for n bytes. A guest that is large beside the whole area, and
-// may well need far less than its worst case, gets half of the area.
-func (s *space) reserve(ctx context.Context, n int64) (release func(), err error) {
-	for {
-		s.mu.Lock()
-		var st unix.Statfs_t
-		err := unix.Statfs(s.dir, &st)
-		n = min(n, int64(st.Blocks)*st.Bsize/2)
-		fits, freed := err == nil && int64(st.Bavail)*st.Bsize-s.reserved >= n, s.freed
-		if fits {
-			s.reserved += n
-		}
-		s.mu.Unlock()
-		if err != nil {
-			return nil, err
-		}
-		if fits {
-			return func() { s.wake(n) }, nil
-		}
-		select {
-		case <-freed:
-		case <-ctx.Done():
-			return nil, ErrStagingFull
-		}
-	}
-}
-
-// wake gives back n reserved bytes, and has waiters look again.
-func (s *space) wake(n int64) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.reserved -= n
-	close(s.freed)
-	s.freed = make(chan struct{})
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"agentenv/internal/isolate"
 	"agentenv/internal/testenv"
@@ -24,25 +25,34 @@ func mounted(t *testing.T, size int64) Dirs {
 
 func TestReservationsShareTheRoom(t *testing.T) {
 	dirs := mounted(t, 8<<20)
-	s := &space{dir: dirs.staging(), freed: make(chan struct{})}
-	impatient, cancel := context.WithCancel(t.Context())
-	cancel()
+	s := newSpace(dirs)
 	staged := filepath.Join(dirs.pages(), "layer")
 	must(t, os.WriteFile(staged, make([]byte, 2<<20), 0o600))
-
-	_, err := s.reserve(impatient, 1<<30) // larger than the area, so it is given half
-	must(t, err)
-	if _, err := s.reserve(impatient, 3<<20); !errors.Is(err, ErrStagingFull) {
-		t.Fatalf("got %v with 2 MiB free", err)
+	mustWait := func(n int64) {
+		t.Helper()
+		impatient, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+		defer cancel()
+		if _, err := s.reserve(impatient, n); !errors.Is(err, ErrStagingFull) {
+			t.Fatalf("reserving %d bytes gave %v", n, err)
+		}
 	}
+
+	release, err := s.reserve(t.Context(), 4<<20)
+	must(t, err)
+	mustWait(3 << 20)
+	release()
+	mustWait(1 << 30)
+
+	// One that could never fit has its try when the area is as empty as it will get, and alone.
 	waiter := make(chan error)
 	go func() {
-		_, err := s.reserve(t.Context(), 3<<20)
+		_, err := s.reserve(t.Context(), 1<<30)
 		waiter <- err
 	}()
 	must(t, os.Remove(staged))
 	s.wake(0)
 	must(t, <-waiter)
+	mustWait(1)
 }
 
 // A cut is not synced, so after a reboot it may hold anything.

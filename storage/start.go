@@ -42,7 +42,7 @@ func Start(ctx context.Context, cfg Config) (_ *Client, err error) {
 	}
 	c := &Client{
 		dirs:   cfg.Dirs,
-		space:  &space{dir: cfg.Dirs.staging(), freed: make(chan struct{})},
+		space:  newSpace(cfg.Dirs),
 		exited: make(chan struct{}),
 	}
 	if c.repo, err = repo.Open(cfg.Dirs.Repo()); err != nil {

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"time"
 
 	"agentenv/envd/api"
 	"agentenv/internal/e2b"
@@ -21,6 +22,8 @@ import (
 
 // Base is the name of the built-in template.
 const Base = "base"
+
+const prepareTimeout = 3 * time.Minute
 
 // warmUp puts what nearly every sandbox runs in the template's page cache, where
 // all of them share it. It must not read boot_id, which is made at its first read.
@@ -106,7 +109,7 @@ func (b Builder) buildBase(ctx context.Context, recipe Recipe) (_ *snapshot.Snap
 	if err := prepare(ctx, vm); err != nil {
 		return nil, vm.Explain(err)
 	}
-	return vm.Capture(machine.StayFrozen)
+	return vm.Capture(ctx, machine.StayFrozen)
 }
 
 func (b Builder) importImage(path, suffix string, u *undo.Stack) (layers []string, size int64, err error) {
@@ -121,6 +124,10 @@ func (b Builder) importImage(path, suffix string, u *undo.Stack) (layers []strin
 
 // prepare brings a guest that has just booted to the state that sandboxes start in.
 func prepare(ctx context.Context, vm *machine.Machine) error {
+	ctx, cancel := context.WithTimeout(ctx, prepareTimeout)
+	defer cancel()
+	ctx, cancel = vm.WhileAlive(ctx)
+	defer cancel()
 	identity := api.Init{AccessToken: ident.Secret(), DefaultUser: "user"}
 	if err := vm.Init(ctx, identity); err != nil {
 		return err

@@ -40,14 +40,14 @@ type record struct {
 
 // Build is what one tag stands for.
 type Build struct {
-	BuildID   string    `json:"buildID"`
-	Snapshot  string    `json:"snapshot"`
+	BuildID string `json:"buildID"`
+	snapshot.Pointer
 	CreatedAt time.Time `json:"createdAt"`
 	// Sandbox is what it is a snapshot of. Recipe identifies what it was built from instead.
 	Sandbox string `json:"sandbox,omitempty"`
 	Recipe  string `json:"recipe,omitempty"`
 
-	held *snapshot.Snapshot // nil if it was lost
+	held *snapshot.Snapshot // if Snapshot was lost, its fallback or nil
 }
 
 // Entry is one tag of one template.
@@ -65,7 +65,9 @@ func (e Entry) Ref() string {
 }
 
 // Durable reports whether the entry's snapshot is safe against power loss.
-func (e Entry) Durable() bool { return e.held != nil && e.held.Durability.Durable() }
+func (e Entry) Durable() bool {
+	return e.held != nil && e.held.ID == e.Snapshot && e.held.Durability.Durable()
+}
 
 // Catalog is every template. It is safe for concurrent use.
 type Catalog struct {
@@ -96,7 +98,7 @@ func Open(r *repo.Repo, snapshots *snapshot.Store) (*Catalog, error) {
 			return nil, fmt.Errorf("cannot read %s/%s in the repository: %w", repo.Templates, name, err)
 		}
 		for tag, build := range t.Tags {
-			build.held, _ = snapshots.Get(build.Snapshot) // Resolve reports a loss
+			build.held, _ = snapshots.Reclaim(build.Pointer) // Resolve reports a loss
 			t.Tags[tag] = build
 		}
 		c.index(t)
@@ -161,6 +163,10 @@ func (c *Catalog) Resolve(ref Ref) (Entry, *snapshot.Snapshot, error) {
 	defer c.mu.Unlock()
 	t := c.findLocked(ref.Name)
 	if t == nil {
+		// What is left after a loss has no name, and is offered by its own id.
+		if snap, err := c.snapshots.Get(ref.Name); err == nil {
+			return Entry{TemplateID: ref.Name, Tag: DefaultTag, Build: Build{Pointer: snapshot.Pointer{Snapshot: snap.ID}, held: snap}}, snap, nil
+		}
 		return Entry{}, nil, fmt.Errorf("%w: %q", ErrNotFound, ref.Name)
 	}
 	build, ok := t.Tags[ref.tag()]
@@ -168,6 +174,9 @@ func (c *Catalog) Resolve(ref Ref) (Entry, *snapshot.Snapshot, error) {
 		return Entry{}, nil, fmt.Errorf("%w: %q has no tag %q", ErrNotFound, ref.Name, ref.tag())
 	}
 	snap, err := c.snapshots.Get(build.Snapshot)
+	if err != nil && build.held != nil {
+		err = fmt.Errorf("%w. An earlier one is kept as the template %q", err, build.held.ID)
+	}
 	return Entry{t.ID, t.Name, ref.tag(), build}, snap, err
 }
 
@@ -184,7 +193,8 @@ func (c *Catalog) Put(ref Ref, snap *snapshot.Snapshot, build Build) (Entry, err
 		return Entry{}, fmt.Errorf("%w %q: it is the built-in template's", ErrBadName, ref.Name)
 	}
 	replaced := t.Tags[ref.tag()]
-	build.BuildID, build.Snapshot, build.CreatedAt, build.held = uuid.NewString(), snap.ID, snap.CreatedAt, snap.Hold()
+	build.BuildID, build.CreatedAt = uuid.NewString(), snap.CreatedAt
+	build.Pointer, build.held = snap.Succeed(replaced.held), snap.Hold()
 	t.Tags[ref.tag()] = build
 	if err := c.store(&t); err != nil {
 		snap.Release()

@@ -27,19 +27,16 @@ const stateAllowance = 4 << 20
 // Capture returns a held snapshot of the guest as it is. After an error the
 // guest is running and its next capture is whole, unless its VMM has died.
 //
-// It takes no context: a capture that is cut short saves nothing.
-func (m *Machine) Capture(after After) (*snapshot.Snapshot, error) {
+// ctx ends only the wait for room in staging: a capture that is cut short saves nothing.
+func (m *Machine) Capture(ctx context.Context, after After) (*snapshot.Snapshot, error) {
 	m.busy.Lock()
 	defer m.busy.Unlock()
-	waiting, cancel := context.WithTimeout(context.Background(), stagingTimeout)
-	defer cancel()
-	release, err := m.rt.storage.Reserve(waiting, m.current.MemoryBytes()+stateAllowance)
+	release, err := m.rt.storage.Reserve(ctx, m.current.MemoryBytes()+stateAllowance)
 	if err != nil {
 		return nil, err
 	}
 	defer release()
-	// Most of the disk's dirty pages are written back here, while the guest still runs.
-	if err := m.disk.Flush(); err != nil {
+	if err := m.disk.Prepare(); err != nil {
 		return nil, err
 	}
 

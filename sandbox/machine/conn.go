@@ -56,15 +56,8 @@ func (m *Machine) Dial(ctx context.Context, port uint16) (*Conn, error) {
 }
 
 func (m *Machine) dial(ctx context.Context, port uint16) (*Conn, error) {
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := m.WhileAlive(ctx)
 	defer cancel()
-	go func() {
-		select {
-		case <-m.Done():
-			cancel()
-		case <-ctx.Done():
-		}
-	}()
 	// Keep-alive probes would wake idle guests, and Stop closes what they would find.
 	dialer := net.Dialer{KeepAlive: -1}
 	tcp, err := dialer.DialTCP(ctx, "tcp4", netip.AddrPort{}, netip.AddrPortFrom(m.slot.Addr(), port))
@@ -109,6 +102,7 @@ func (c *Conn) Recycle() {
 	}
 	c.owner.mu.Unlock()
 	if !keep {
+		_ = c.SetLinger(0) // all has been said, and a minute of TIME_WAIT each would use up the ports
 		c.Close()
 	}
 }

@@ -75,6 +75,8 @@ func (m *Machine) Sync(ctx context.Context) error { return m.control(ctx, api.Ro
 // control calls one of envd's control routes, waiting for envd to listen if need
 // be. body, which may be nil, is called at the last moment.
 func (m *Machine) control(ctx context.Context, route string, body func() any) error {
+	ctx, cancel := m.WhileAlive(ctx)
+	defer cancel()
 	conn, err := m.awaitEnvd(ctx)
 	if err != nil {
 		return err
@@ -120,8 +122,6 @@ func (m *Machine) awaitEnvd(ctx context.Context) (*Conn, error) {
 		}
 		select {
 		case <-time.After(20 * time.Millisecond):
-		case <-m.Done():
-			return nil, ErrStopped
 		case <-ctx.Done():
 			return nil, fmt.Errorf("envd is not listening: %w", err)
 		}

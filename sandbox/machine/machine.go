@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -118,6 +119,19 @@ func (m *Machine) Stop() {
 
 // Done is closed when the VMM has exited, by Stop or not.
 func (m *Machine) Done() <-chan struct{} { return m.vm.Done() }
+
+// WhileAlive returns a context that ends with the VMM, whose death nothing on the wire would show.
+func (m *Machine) WhileAlive(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	go func() {
+		select {
+		case <-m.Done():
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, cancel
+}
 
 // Explain adds the VMM's fate and the end of the guest's console to err.
 func (m *Machine) Explain(err error) error { return m.vm.Explain(err) }

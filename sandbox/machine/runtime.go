@@ -28,7 +28,6 @@ const (
 	bootTimeout    = 3 * time.Minute
 	restoreTimeout = 2 * time.Minute
 	captureTimeout = 5 * time.Minute
-	stagingTimeout = 45 * time.Second // within the SDKs' request timeout
 	clockTimeout   = 5 * time.Second
 )
 

@@ -160,7 +160,8 @@ func (s *server) list(query string) (ids []string) {
 
 func (s *server) deleteEverything() {
 	s.t.Helper()
-	for ids := s.list(""); len(ids) > 0; ids = s.list("") {
+	const all = "state=running,paused,lost"
+	for ids := s.list(all); len(ids) > 0; ids = s.list(all) {
 		for _, id := range ids {
 			s.call("DELETE", "/sandboxes/"+id, nil, nil)
 		}

@@ -2,9 +2,11 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"net/url"
 	"os"
 	"regexp"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -16,6 +18,16 @@ func (s *server) breakDir(name string) (mend func()) {
 	dir := s.path(name)
 	must(s.t, errors.Join(os.Rename(dir, dir+".away"), os.WriteFile(dir, nil, 0o600)))
 	return func() { must(s.t, errors.Join(os.Remove(dir), os.Rename(dir+".away", dir))) }
+}
+
+func (s *server) storagePID() int {
+	for _, p := range descendants(s.t) {
+		if p.name == "aenv" && p.pid != s.cmd.Process.Pid {
+			return p.pid
+		}
+	}
+	s.t.Fatal("there is no storage process")
+	return 0
 }
 
 func TestFailedCaptureUndoesItself(t *testing.T) {
@@ -47,6 +59,12 @@ func TestFailedCaptureUndoesItself(t *testing.T) {
 
 	b.pause()
 	// A resume fails, and the sandbox stays paused.
+	eventually(t, func() error {
+		if left := filesUnder(s.path("run/staging/vms")); len(left) > 0 {
+			return fmt.Errorf("the paused VM still has %v", left)
+		}
+		return nil
+	})
 	mend = s.breakDir("run/staging/vms")
 	refused(t, s.try("POST", b.Path()+"/connect", nil), 500, "not a directory")
 	refused(t, s.try("POST", "/sandboxes", object{"templateID": "base"}), 500, "not a directory")
@@ -90,24 +108,66 @@ func TestDurability(t *testing.T) {
 	s.start()
 	b.resume()
 	b.recall("kept")
-	id := b.snapshot()
+	const id = "default/best:default"
+	b.post("/snapshots", object{"name": id})
 	var snapshot struct{ Durable bool }
 	s.call("GET", "/snapshots/"+url.PathEscape(id)+"?waitDurable=900", nil, &snapshot)
 	equal(t, snapshot.Durable, true)
 
-	// One that was not durable is reported lost, and the older pause does not stand in for it.
+	// One that was not durable is reported lost, and the durable one before it is offered but does not stand in.
 	b.remember("doomed", 1)
 	mend = s.breakDir("repo/layers")
-	doomed := b.snapshot()
+	b.post("/snapshots", object{"name": id})
 	b.pause()
 	s.halt()
 	mend()
 	s.start()
-	refused(t, s.try("POST", b.Path()+"/connect", nil), 410, "did not become durable")
-	refused(t, s.try("POST", "/sandboxes", object{"templateID": doomed}), 410, "did not become durable")
 	equal(t, s.list(""), nil)
-	b.kill()
-	s.create(object{"templateID": id}).recall("kept")
+	equal(t, s.list("state=lost"), []string{b.ID})
+	for _, err := range []error{s.try("POST", b.Path()+"/connect", nil), s.try("POST", "/sandboxes", object{"templateID": id})} {
+		refused(t, err, 410, "did not become durable")
+		s.createFromOffer(err).recall("kept")
+	}
+
+	// A repository that is not mounted yet is not taken for one that has lost everything.
+	s.stop()
+	must(t, os.Rename(s.path("repo"), s.path("repo.away")))
+	if out, err := s.command("serve").CombinedOutput(); err == nil || !strings.Contains(string(out), "the repository is empty") {
+		t.Fatalf("without its repository the server said %q, %v", out, err)
+	}
+	must(t, errors.Join(os.RemoveAll(s.path("repo")), os.Rename(s.path("repo.away"), s.path("repo"))))
+	s.start()
+	equal(t, len(s.list("state=running")), 2)
+}
+
+// createFromOffer starts what a loss's error says is left.
+func (s *server) createFromOffer(loss error) box {
+	offer := regexp.MustCompile(`kept as the template "(\w+)"`).FindStringSubmatch(loss.Error())
+	if offer == nil {
+		s.t.Fatalf("nothing is offered in %q", loss)
+	}
+	return s.create(object{"templateID": offer[1]})
+}
+
+func TestFailedDiskWrite(t *testing.T) {
+	s := newServer(t)
+	b := s.create(nil)
+	b.remember("kept", 1)
+	b.pause()
+	b.awaitDurable()
+	b.resume()
+	limitFiles := func(size uint64) {
+		must(t, unix.Prlimit(s.storagePID(), unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: size, Max: unix.RLIM_INFINITY}, nil))
+	}
+	limitFiles(1 << 20)
+	b.run("head -c 4M /dev/urandom >doomed; sync; true")
+	refused(t, s.try("POST", b.Path()+"/snapshots", nil), 500, "can no longer be captured")
+	limitFiles(unix.RLIM_INFINITY)
+	refused(t, s.try("POST", b.Path()+"/pause", nil), 500, "can no longer be captured")
+	must(t, b.health())
+	b.post("/timeout", object{"timeout": 0})
+	b.awaitStatus(410)
+	s.createFromOffer(s.try("GET", b.Path(), nil)).recall("kept")
 }
 
 func TestLostSandboxesSayWhy(t *testing.T) {
@@ -126,7 +186,7 @@ func TestLostSandboxesSayWhy(t *testing.T) {
 	err := s.try("POST", b.Path()+"/connect", nil)
 	refused(t, err, 410, "signal: killed")
 
-	rescued := s.create(object{"templateID": regexp.MustCompile(`template "(\w+)"`).FindStringSubmatch(err.Error())[1]})
+	rescued := s.createFromOffer(err)
 	rescued.recall("paused")
 	b.kill()
 
@@ -144,11 +204,7 @@ func TestStorageDeath(t *testing.T) {
 	paused.remember("kept", 4)
 	mend := s.breakDir("repo/tmp")
 	paused.pause()
-	for _, p := range descendants(t) {
-		if p.name == "aenv" && p.pid != s.cmd.Process.Pid {
-			must(t, syscall.Kill(p.pid, syscall.SIGKILL))
-		}
-	}
+	must(t, syscall.Kill(s.storagePID(), syscall.SIGKILL))
 	if err := s.signal(0); err == nil {
 		t.Fatal("the server ended as if nothing were wrong")
 	}

@@ -4,11 +4,14 @@ import (
 	"bufio"
 	"crypto/rand"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/coder/websocket"
 
@@ -27,6 +30,12 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(body))
         self.end_headers()
         self.wfile.write(body)
+    def do_PUT(self):
+        self.wfile.write(b"HTTP/1.0 413 Too Large\r\n\r\nno")
+        self.connection.shutdown(1)
+        self.rfile.read()
+    def do_PATCH(self):
+        self.rfile.read()
     def do_POST(self):
         self.reply(hashlib.sha256(self.rfile.read(int(self.headers["Content-Length"]))).hexdigest().encode())
     def do_GET(self):
@@ -41,6 +50,8 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\nfirst\n\r\n")
             self.rfile.read()
             open("left", "w").close()
+        elif self.path == "/makeshift":
+            self.wfile.write(b"HTTP/1.1 200 OK\nContent-Length: 2\n\nhi")
         elif self.path == "/garbage":
             self.wfile.write(b"SSH-2.0-not-http\r\n\r\n")
         else:
@@ -79,6 +90,15 @@ func (b box) openStream() (io.Reader, io.Closer) {
 	return body, resp.Body
 }
 
+// sendRaw writes the whole of a request for port 8080 before anything is read.
+func (b box) sendRaw(request string) net.Conn {
+	conn, err := net.Dial("tcp", strings.TrimPrefix(b.s.URL, "http://"))
+	must(b.s.t, err)
+	_, err = io.WriteString(conn, strings.Replace(request, "\r\n", "\r\nHost: "+b.host(8080)+"\r\n", 1))
+	must(b.s.t, errors.Join(err, conn.SetDeadline(time.Now().Add(5*time.Minute))))
+	return conn
+}
+
 func TestProxy(t *testing.T) {
 	slowInLab(t)
 	s := newServer(t)
@@ -111,6 +131,19 @@ func TestProxy(t *testing.T) {
 		must(t, socket.CloseNow())
 	}
 
+	for request, want := range map[string]string{
+		"GET /makeshift HTTP/1.1\r\nConnection: close\r\n\r\n":                                   "200 OK\r\nContent-Length: 2\r\n\r\nhi",
+		"PATCH / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n":                           "400 Bad Request",
+		fmt.Sprintf("PUT / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s", len(upload), upload):       "413 Too Large\r\n\r\nno",
+		"GET / HTTP/1.1\r\nAenv-Control: 1\r\nA: 1\r\nA: 2\r\nA: 3\r\nConnection: close\r\n\r\n": "a: 1\na: 2\na: 3\n",
+	} {
+		conn := b.sendRaw(request)
+		if reply, err := io.ReadAll(conn); err != nil || !strings.Contains(string(reply), want) {
+			t.Errorf("%.60q got %q, %v", request, reply, err)
+		}
+		conn.Close()
+	}
+
 	s.wantError(502, "port is not open", "POST", "/", upload, "Host", b.host(9))
 	s.wantError(502, "did not answer in HTTP", "GET", "/garbage", "", "Host", b.host(8080))
 	s.wantError(502, "was not found", "GET", "/", "", "Host", "80-nosuch.localhost")
@@ -120,7 +153,12 @@ func TestProxy(t *testing.T) {
 	// The guest hears of a client's departure, and a client of the guest's.
 	_, stream := b.openStream()
 	must(t, stream.Close())
-	b.run("until [ -e left ]; do sleep 0.1; done")
+	const awaitDeparture = "timeout 100 sh -c 'until rm left 2>/dev/null; do sleep 0.1; done'"
+	b.run(awaitDeparture)
+	declined := b.sendRaw("GET /stream HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n")
+	_, err := declined.Read(make([]byte, 1))
+	must(t, errors.Join(err, declined.Close()))
+	b.run(awaitDeparture)
 	for _, end := range []func(){b.pause, b.kill} {
 		b.resume()
 		rest, _ := b.openStream()

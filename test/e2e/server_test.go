@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"agentenv/ebpf"
 	"agentenv/internal/e2b"
 	"agentenv/internal/isolate"
 	"agentenv/internal/testenv"
@@ -85,6 +86,9 @@ func newServer(t *testing.T, args ...string) *server {
 		s.halt()
 		if t.Failed() {
 			t.Logf("the server's log:\n%s\nthe storage process's:\n%s", s.read("server.log"), s.read("storage.log"))
+			network, err := ebpf.Open(ebpf.Config{}) // clears what the halt left, for the next test's sake
+			must(t, err)
+			must(t, network.Close())
 		}
 		must(t, os.RemoveAll(s.home))
 	})
