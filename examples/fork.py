@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import scenario
 from e2b import Sandbox, SandboxState
-from scenario import expect
+from scenario import expect, expect_different
 
 options = scenario.parse_options()
 LIFETIME = 1800
@@ -46,14 +46,12 @@ with ThreadPoolExecutor(4) as pool:
     # Each has the source's shape, and its own id, tokens and randomness.
     family = [source, *children]
     shapes, randoms = zip(*pool.map(probe, family), strict=True)
+    expect("children", len(family) - 1, options.children)
     expect("shapes", len(set(shapes)), 1)
-    for what, values in {
-        "ids": [s.sandbox_id for s in family],
-        "signed URLs": [s.download_url("task.txt") for s in family],
-        "traffic tokens": [s.traffic_access_token for s in family],
-        "random bytes": randoms,
-    }.items():
-        expect(f"different {what}", len(set(values)), options.children + 1)
+    expect_different("ids", [s.sandbox_id for s in family])
+    expect_different("signed URLs", [s.download_url("task.txt") for s in family])
+    expect_different("traffic tokens", [s.traffic_access_token for s in family])
+    expect_different("random bytes", randoms)
 
     # Each starts from the source's state, and then goes its own way.
     for seen in pool.map(lambda c: run(c, scenario.STATE), children):

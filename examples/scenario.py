@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 MEMORY_SERVER = Path(__file__).with_name("memory_server.py").read_text()
@@ -45,6 +46,10 @@ def parse_options() -> argparse.Namespace:
 def expect(what: str, got: object, want: object) -> None:
     if got != want:
         raise AssertionError(f"{what}: got {got!r}, want {want!r}")
+
+
+def expect_different(what: str, values: Sequence[object]) -> None:
+    expect(f"different {what}", len(set(values)), len(values))
 
 
 def check_probe(output: str, asked_at: float, sandbox_id: str) -> tuple[str, str]:

@@ -6,8 +6,6 @@
 //   - An asset's name holds its fingerprint, and it never changes once it has
 //     that name. It is durable before the manifest names it.
 //   - Only the holder of the directory's lock writes. Readers take no lock.
-//   - A tools drive is never removed: a snapshot has it mounted, and can be
-//     restored with no other.
 package guest
 
 import (
@@ -15,7 +13,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"path/filepath"
 
 	"agentenv/host/internal/files"
 )
@@ -104,14 +101,4 @@ func Inspect(dir string) (Assets, error) {
 		return Assets{}, err
 	}
 	return m.assets(), nil
-}
-
-// ToolsByID returns the tools drive that a snapshot was taken with, which may
-// be older than a.Tools.
-func (a Assets) ToolsByID(id string) (string, error) {
-	path := filepath.Join(filepath.Dir(a.Tools), toolsName(id))
-	if !isFingerprint(id) || !files.Exists(path) {
-		return "", fmt.Errorf("this host has no tools drive %q", id)
-	}
-	return path, nil
 }

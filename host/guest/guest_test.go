@@ -209,7 +209,7 @@ func TestLoadSendsToSetup(t *testing.T) {
 	}
 }
 
-func TestOldAssetsGoButToolsStay(t *testing.T) {
+func TestOldAssetsGo(t *testing.T) {
 	m, envd := sampleDir(t)
 	old := fingerprint("old")
 	base := put(t, filepath.Join(m.dir, baseName(old)), "")
@@ -222,11 +222,8 @@ func TestOldAssetsGoButToolsStay(t *testing.T) {
 	if kept := must(globIn(m.dir, "*.cpio")); len(kept) != 1+spareInitramfs || !slices.Contains(kept, a.Initramfs) {
 		t.Errorf("kept %q", kept)
 	}
-	if files.Exists(base) || !files.Exists(foreign) || must(a.ToolsByID(old)) != tools {
+	if files.Exists(base) || !files.Exists(foreign) || files.Exists(tools) || !files.Exists(a.Tools) {
 		t.Errorf("kept %v", must(os.ReadDir(m.dir)))
-	}
-	if _, err := a.ToolsByID(fingerprint("unknown")); err == nil {
-		t.Error("found a tools drive that is not there")
 	}
 }
 

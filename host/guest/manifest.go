@@ -25,10 +25,7 @@ const (
 	spareInitramfs = 4
 )
 
-var (
-	isFingerprint = regexp.MustCompile(`^[0-9a-f]{16}$`).MatchString
-	assetName     = regexp.MustCompile(`^(kernel|base|initramfs)-[0-9a-f]{16}(\.ext4|\.cpio)?$`)
-)
+var assetName = regexp.MustCompile(`^(kernel|tools|base|initramfs)-[0-9a-f]{16}(\.ext4|\.cpio)?$`)
 
 func kernelName(id string) string    { return "kernel-" + id }
 func toolsName(id string) string     { return "tools-" + id + ".ext4" }
@@ -112,14 +109,14 @@ func (m *manifest) assets() Assets {
 	}
 }
 
-// sweep removes the assets that m does not name, but for tools drives and the
+// sweep removes the assets that m does not name, but for the
 // initramfs files used last. The caller holds the directory's lock.
 func (m *manifest) sweep() error {
 	entries, err := os.ReadDir(m.dir)
 	if err != nil {
 		return err
 	}
-	current := []string{kernelName(m.Kernel.ID), baseName(m.Base.ID), initramfsName(m.Boot.ID)}
+	current := []string{kernelName(m.Kernel.ID), toolsName(m.Tools.ID), baseName(m.Base.ID), initramfsName(m.Boot.ID)}
 	entries = slices.DeleteFunc(entries, func(e fs.DirEntry) bool {
 		return !assetName.MatchString(e.Name()) || slices.Contains(current, e.Name())
 	})

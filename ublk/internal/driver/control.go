@@ -111,16 +111,29 @@ func (c *Control) Add(owner uint64, want Shape) (id uint32, got Shape, err error
 		features:    featureIoctlEncode | featureUserCopy | c.features&featureNoPartitionScan,
 		owner:       owner,
 	}
-	if err := exchange(c, cmdAdd, anyDevice, &info); err != nil {
+	err = exchange(c, cmdAdd, anyDevice, &info)
+	// Linux 6.8 holds even root to ublks_max, which starts at 64. Later kernels hold only
+	// other users to it, so it is left alone unless it is in the way.
+	if errors.Is(err, unix.EACCES) && raiseLimit() == nil {
+		err = exchange(c, cmdAdd, anyDevice, &info)
+	}
+	if err != nil {
 		return 0, Shape{}, explainAdd(err)
 	}
 	return info.id, Shape{Queues: int(info.queues), Depth: int(info.depth), MaxTransfer: int(info.maxTransfer)}, nil
 }
 
+const (
+	limitPath   = "/sys/module/ublk_drv/parameters/ublks_max"
+	raisedLimit = "65536" // as many sandboxes as a node has addresses for
+)
+
+func raiseLimit() error { return os.WriteFile(limitPath, []byte(raisedLimit), 0) }
+
 func explainAdd(err error) error {
 	switch {
 	case errors.Is(err, unix.EACCES):
-		return fmt.Errorf("the kernel's limit on devices is reached; raise /sys/module/ublk_drv/parameters/ublks_max: %w", err)
+		return fmt.Errorf("the kernel's limit on devices is reached; raise %s: %w", limitPath, err)
 	case errors.Is(err, unix.EPERM):
 		return fmt.Errorf("this needs CAP_SYS_ADMIN: %w", err)
 	}

@@ -31,6 +31,18 @@ func TestTheLimitOnDevicesIsNamed(t *testing.T) {
 	}
 }
 
+func TestTheLimitOnDevicesCanBeRaised(t *testing.T) {
+	before, err := os.ReadFile(limitPath)
+	if err != nil && os.Getenv("AENV_LAB") != "1" {
+		t.Skipf("%s needs ublk; run it in the lab: %v", t.Name(), err)
+	}
+	err = errors.Join(err, raiseLimit())
+	after, _ := os.ReadFile(limitPath)
+	if err := errors.Join(err, os.WriteFile(limitPath, before, 0)); err != nil || strings.TrimSpace(string(after)) != raisedLimit {
+		t.Fatalf("the limit went from %q to %q, %v", before, after, err)
+	}
+}
+
 // Newer kernels still have the delete that 6.8 depends on.
 func TestWaitingDeleteReturnsWhileTheDeviceIsHeld(t *testing.T) {
 	c, err := Open()
