@@ -16,7 +16,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"agentenv/ebpf"
 	"agentenv/internal/e2b"
 	"agentenv/internal/isolate"
 	"agentenv/internal/testenv"
@@ -86,9 +85,11 @@ func newServer(t *testing.T, args ...string) *server {
 		s.halt()
 		if t.Failed() {
 			t.Logf("the server's log:\n%s\nthe storage process's:\n%s", s.read("server.log"), s.read("storage.log"))
-			network, err := ebpf.Open(ebpf.Config{}) // clears what the halt left, for the next test's sake
-			must(t, err)
-			must(t, network.Close())
+			// A start clears the devices and routes that the halt left, which would fail the next test too.
+			must(t, os.RemoveAll(s.home))
+			must(t, os.Rename(cloneSeed(t, vmm), s.home))
+			s.start()
+			s.stop()
 		}
 		must(t, os.RemoveAll(s.home))
 	})

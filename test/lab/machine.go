@@ -25,7 +25,9 @@ const accelerator = "tcg,thread=single,tb-size=512"
 
 // cpuModel has SVM with nested paging. It hides fast string operations, which
 // would have the kernel copy and clear pages one emulated byte at a time.
-const cpuModel = "max,la57=off,erms=off,fsrm=off"
+// It hides AVX too: under QEMU 7.2 a nested guest's kernel cannot enable it, and
+// programs that ask only the processor, such as cksum, die of trying.
+const cpuModel = "max,la57=off,erms=off,fsrm=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off"
 
 // machine is QEMU and its file server. All that they print goes to console.
 type machine struct {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"sync"
 	"time"
 
@@ -17,6 +18,8 @@ import (
 // included, is kept.
 const outputLimit = 2048
 
+var panicLine = regexp.MustCompile(`Kernel panic - [^\n]{0,200}\n`)
+
 // Process is a running VMM.
 type Process struct {
 	cmd  *exec.Cmd
@@ -25,7 +28,8 @@ type Process struct {
 
 	output struct {
 		sync.Mutex
-		tail []byte
+		tail  []byte
+		panic string // the line that says why, which the trace after it pushes out of tail
 	}
 }
 
@@ -53,6 +57,9 @@ func (p *Process) keep(b []byte) {
 	p.output.Lock()
 	defer p.output.Unlock()
 	all := append(p.output.tail, b...)
+	if line := panicLine.Find(all); line != nil {
+		p.output.panic = string(bytes.TrimSpace(line))
+	}
 	p.output.tail = all[:copy(all, all[max(0, len(all)-outputLimit):])]
 }
 
@@ -80,6 +87,9 @@ func (p *Process) Explain(err error) error {
 	}
 	p.output.Lock()
 	defer p.output.Unlock()
+	if p.output.panic != "" {
+		return fmt.Errorf("%w; %s %s after the guest said %q", err, filepath.Base(p.cmd.Path), fate, p.output.panic)
+	}
 	return fmt.Errorf("%w; %s %s, last output %q", err, filepath.Base(p.cmd.Path), fate, bytes.TrimSpace(p.output.tail))
 }
 
