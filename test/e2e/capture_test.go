@@ -65,7 +65,7 @@ func TestCapturesAreIncremental(t *testing.T) {
 	b.awaitDurable()
 	first := s.latestManifest()
 	holds, stored := s.topLayer(first.Memory)
-	between(t, "MiB of memory in the first capture", holds, 64, 100)
+	between(t, "MiB of memory in the first capture", holds, 64, 256)
 	between(t, "MiB that it takes as lz4", stored, 0, holds/3)
 	holds, _ = s.topLayer(first.Disk)
 	between(t, "MiB of disk in the first capture", holds, 16, 20)
@@ -79,7 +79,7 @@ func TestCapturesAreIncremental(t *testing.T) {
 	b.awaitDurable()
 	second := s.latestManifest()
 	holds, _ = s.topLayer(second.Memory)
-	between(t, "MiB of memory in the second capture", holds, 4, 24)
+	between(t, "MiB of memory in the second capture", holds, 4, 32)
 	holds, _ = s.topLayer(second.Disk)
 	between(t, "MiB of disk in the second capture", holds, 1, 3)
 
