@@ -235,8 +235,9 @@ func (s *server) halt() {
 func (s *server) settle() {
 	eventually(s.t, func() error {
 		s.idle = takeInventory(s.t, s)
-		// A manifest, a state, a template and four layers; and the two processes.
-		if i := s.idle; len(i.repo) != 7 || len(i.processes) != 2 || len(i.working) > 0 || slices.ContainsFunc(i.host, isSandboxLink) {
+		// A manifest, a state, a template and four layers; the two processes; the node's own namespace.
+		if i := s.idle; len(i.repo) != 7 || len(i.processes) != 2 || len(i.handles) > 1 ||
+			len(i.working) > 0 || slices.ContainsFunc(i.host, isSandboxLink) {
 			return fmt.Errorf("a new server has %+v", i)
 		}
 		return nil
