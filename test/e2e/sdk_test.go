@@ -87,6 +87,9 @@ func TestBareCreateExpires(t *testing.T) {
 	script, err := os.ReadFile("../sdk/expiry.mjs") // evaluated, so that it finds each folder's SDK
 	must(t, err)
 	var all errgroup.Group
+	if testenv.InLab() {
+		all.SetLimit(1)
+	}
 	for _, cmd := range []*exec.Cmd{
 		s.sdkProgram("test/sdk", python, "expiry.py"),
 		s.sdkProgram("test/sdk", python, "expiry.py", "async"),
@@ -95,9 +98,6 @@ func TestBareCreateExpires(t *testing.T) {
 	} {
 		if testing.Short() || testenv.InLab() {
 			cmd.Args = append(cmd.Args, "hurry")
-		}
-		if testenv.InLab() {
-			all.SetLimit(1)
 		}
 		all.Go(func() error { return runProgram(cmd) })
 	}
