@@ -136,7 +136,9 @@ func (d *Driver) machineArgs(shape vmm.Shape) []string {
 	return []string{
 		d.binary, "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
-		"-accel", "tcg,tb-size=128", // a smaller translation cache runs real commands several times slower
+		// With a thread for each CPU, one can run kernel code that another has just patched, and
+		// the guest panics. A smaller translation cache runs real commands several times slower.
+		"-accel", "tcg,thread=single,tb-size=128",
 		"-cpu", "max,la57=off", "-smp", fmt.Sprint(shape.CPUs), "-m", fmt.Sprint(shape.MemoryMB),
 		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,mem-path=%s,share=off,merge=off,dump=off", shape.MemoryMB, jail.Memory),
 		"-global", "virtio-mmio.force-legacy=false",
