@@ -1,18 +1,15 @@
-// Package cli is the aenv command: its settings, and the wiring of every other
-// package into a server.
+// Package cli is the aenv command. cli/client has the commands that call a server,
+// and cli/server, on x86-64 Linux only, those that run one.
 package cli
 
 import (
 	"context"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/signal"
 	"syscall"
 
 	"github.com/spf13/cobra"
-
-	"agentenv/storage"
 )
 
 // Main runs the command line and returns the exit status.
@@ -33,36 +30,12 @@ func Main() int {
 }
 
 func newRoot() *cobra.Command {
-	s := new(settings)
 	root := &cobra.Command{
 		Use:           "aenv",
 		Short:         "microVM sandboxes for reinforcement learning, behind the E2B API",
-		Long:          "microVM sandboxes for reinforcement learning, behind the E2B API.\n\nEach global flag is also a variable (--base-cpus is AENV_BASE_CPUS) and a key of\nthe configuration file (base_cpus). A flag beats a variable, which beats the file.",
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	flags := root.PersistentFlags()
-	s.define(flags)
-	root.PersistentPreRunE = func(*cobra.Command, []string) error {
-		if err := s.load(flags, os.LookupEnv); err != nil {
-			return err
-		}
-		slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.logLevel})))
-		return nil
-	}
-	root.AddCommand(setupCommand(s), doctorCommand(s), serveCommand(s), envCommand(s), benchCommand(s), storageCommand())
+	root.AddCommand(serverCommands()...)
 	return root
-}
-
-const storageCommandName = "storage-process"
-
-// storageCommand takes no settings, and no signal stops it: the server does,
-// once the guests that depend on it are safe.
-func storageCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:              storageCommandName,
-		Hidden:           true,
-		PersistentPreRun: func(*cobra.Command, []string) {},
-		RunE:             func(_ *cobra.Command, args []string) error { return storage.Serve(args) },
-	}
 }

@@ -59,6 +59,12 @@ type Options struct {
 	Private bool `json:"private"`
 	// HideLoopback keeps services that listen only on the guest's loopback from the proxy.
 	HideLoopback bool `json:"hideLoopback"`
+	// MaskHost, if set, replaces the Host of requests to any port but envd's. ${PORT} in it is the port.
+	MaskHost string `json:"maskHost,omitempty"`
+	// HTTPSPorts are the guest's ports that speak TLS.
+	HTTPSPorts []uint16 `json:"httpsPorts,omitempty"`
+	// AutoPauseDiskOnly makes the pause at its deadline keep only the disk.
+	AutoPauseDiskOnly bool `json:"autoPauseDiskOnly,omitempty"`
 }
 
 // Record is what is known of a sandbox, and what is stored.

@@ -64,7 +64,7 @@ conda() {
 install_go() {
   local have
   have=$(GOTOOLCHAIN=local go env GOVERSION 2>/dev/null || true)
-  if printf '%s\n' "go${GO_VERSION%.*}" "$have" | sort -CV; then return; fi
+  if printf '%s\n' "go$(sed -n 's/^go //p' go.mod)" "$have" | sort -CV; then return; fi
   local url=$GO_DOWNLOADS/go$GO_VERSION.linux-amd64.tar.gz
   conda "$cache/go" "go-nocgo=${GO_VERSION%.*}" || download "$cache/go" "$url" "$url.sha256"
   ln -sf "$cache/go/bin/go" "$cache/bin/go"

@@ -17,7 +17,7 @@ var tiers = [][]string{
 	{"httpapi", "proxy"},
 	{"template"},
 	{"sandbox"},
-	{"snapshot"},
+	{"snapshot", "image"},
 	{"storage"},
 	{"vmm", "ublk", "pagecache", "ebpf"},
 	{"repo"},

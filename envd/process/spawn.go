@@ -12,12 +12,12 @@ import (
 
 	"connectrpc.com/connect"
 
+	"agentenv/envd/api"
 	"agentenv/envd/identity"
 	"agentenv/envd/proto/processpb"
 	"agentenv/envd/wire"
 )
 
-const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 // shells are the commands that the tools drive stands in for.
 var shells = []string{"/bin/bash", "/bin/sh", "bash", "sh"}
@@ -35,7 +35,7 @@ func (s *Service) spawn(req *processpb.StartRequest, caller *identity.Caller) (*
 	if err != nil {
 		return nil, err
 	}
-	env := map[string]string{"PATH": defaultPath, "HOME": caller.Home, "USER": caller.Name, "LOGNAME": caller.Name}
+	env := map[string]string{"PATH": api.DefaultPath, "HOME": caller.Home, "USER": caller.Name, "LOGNAME": caller.Name}
 	maps.Copy(env, s.identity.Env())
 	maps.Copy(env, config.Envs)
 	path, err := s.findProgram(config.Cmd, env)

@@ -1,4 +1,4 @@
-package cli
+package server
 
 import (
 	"errors"
@@ -15,6 +15,7 @@ import (
 
 	"agentenv/internal/fsutil"
 	"agentenv/internal/ident"
+	"agentenv/internal/text"
 )
 
 func envCommand(s *settings) *cobra.Command {
@@ -80,7 +81,7 @@ func loadKey(home string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	key := strings.TrimSpace(decodeText(data))
+	key := strings.TrimSpace(text.Decode(data))
 	if !validKey.MatchString(key) {
 		return "", fmt.Errorf("%s must hold e2b_ and at least 32 lower-case hex digits; delete it to get a new key", path)
 	}

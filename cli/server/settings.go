@@ -1,4 +1,4 @@
-package cli
+package server
 
 import (
 	"cmp"
@@ -20,6 +20,7 @@ import (
 
 	"agentenv/ebpf"
 	"agentenv/host"
+	"agentenv/internal/text"
 	"agentenv/storage"
 	"agentenv/vmm"
 )
@@ -101,13 +102,13 @@ func (s *settings) loadFile(flags *pflag.FlagSet) error {
 		return err
 	}
 	var values map[string]any
-	if _, err := toml.Decode(decodeText(data), &values); err != nil {
+	if _, err := toml.Decode(text.Decode(data), &values); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		f := flags.Lookup(strings.ReplaceAll(key, "_", "-"))
 		if f == nil || f.Name == "home" || f.Name == "config" {
-			return fmt.Errorf("%s: %q is not a setting that the file can hold; `aenv --help` lists them", path, key)
+			return fmt.Errorf("%s: %q is not a setting that the file can hold; `aenv serve --help` lists them", path, key)
 		}
 		if !f.Changed {
 			if err := set(f, flagText(values[key]), path); err != nil {

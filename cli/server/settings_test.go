@@ -1,4 +1,4 @@
-package cli
+package server
 
 import (
 	"fmt"
@@ -84,9 +84,9 @@ func TestEveryoneGetsTheSameKey(t *testing.T) {
 }
 
 func TestEverySettingIsDocumented(t *testing.T) {
-	page, err := os.ReadFile("../docs/configuration.md")
+	page, err := os.ReadFile("../../docs/configuration.md")
 	must(t, err)
-	newRoot().PersistentFlags().VisitAll(func(f *pflag.Flag) {
+	Commands()[0].PersistentFlags().VisitAll(func(f *pflag.Flag) {
 		if !strings.Contains(string(page), "| `"+f.Name+"` |") {
 			t.Errorf("%s is not in the table", f.Name)
 		}

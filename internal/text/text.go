@@ -1,13 +1,14 @@
-package cli
+// Package text reads text files as people save them.
+package text
 
 import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
-// decodeText reads a file as editors save it: UTF-8 with or without a byte
+// Decode reads a file as editors save it: UTF-8 with or without a byte
 // order mark, or UTF-16 with one. Anything else is left for the parser to refuse.
-func decodeText(data []byte) string {
+func Decode(data []byte) string {
 	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil {
 		return string(data)

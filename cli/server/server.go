@@ -1,0 +1,50 @@
+// Package server is the commands that prepare a host and run a server on it:
+// their settings, and the wiring of every other package into a node.
+package server
+
+import (
+	"log/slog"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"agentenv/storage"
+)
+
+const aboutSettings = "Each setting is also a variable (--base-cpus is AENV_BASE_CPUS) and a key of\n" +
+	"the configuration file (base_cpus). A flag beats a variable, which beats the file."
+
+// Commands returns the commands. Each takes every setting.
+func Commands() (commands []*cobra.Command) {
+	for _, build := range []func(*settings) *cobra.Command{serveCommand, setupCommand, doctorCommand, envCommand, benchCommand} {
+		s := new(settings)
+		cmd := build(s)
+		if cmd.Long == "" {
+			cmd.Long = cmd.Short + "."
+		}
+		cmd.Long += "\n\n" + aboutSettings
+		flags := cmd.PersistentFlags()
+		s.define(flags)
+		cmd.PreRunE = func(*cobra.Command, []string) error {
+			if err := s.load(flags, os.LookupEnv); err != nil {
+				return err
+			}
+			slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.logLevel})))
+			return nil
+		}
+		commands = append(commands, cmd)
+	}
+	return append(commands, storageCommand())
+}
+
+const storageCommandName = "storage-process"
+
+// storageCommand takes no settings, and no signal stops it: the server does,
+// once the guests that depend on it are safe.
+func storageCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:    storageCommandName,
+		Hidden: true,
+		RunE:   func(_ *cobra.Command, args []string) error { return storage.Serve(args) },
+	}
+}

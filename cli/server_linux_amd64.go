@@ -1,0 +1,5 @@
+package cli
+
+import "agentenv/cli/server"
+
+var serverCommands = server.Commands
