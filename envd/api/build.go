@@ -29,6 +29,10 @@ const (
 	// RouteCopy does a COPY step with the uncompressed tar of a build context that
 	// is its body. Its query is ?copy= and a Copy in JSON.
 	RouteCopy = "/aenv/copy"
+	// RouteExport answers 200 and a tar of the absolute path or glob ?path=, for
+	// RouteCopy in another guest: its entries are relative to /, and that path is
+	// its Source. It is a 400 if nothing matches, and a later failure cuts the body off.
+	RouteExport = "/aenv/export"
 	// RouteUser adds the account ?name=, with a home, unless it exists or is a uid.
 	// The name may have :group after it.
 	RouteUser = "/aenv/user"
@@ -45,6 +49,8 @@ type Copy struct {
 	Dest string `json:"dest"`
 	// Owner is user[:group], by name or number. Empty is the default user.
 	Owner string `json:"owner,omitempty"`
+	// KeepOwner makes an empty Owner mean the numbers in the tar.
+	KeepOwner bool `json:"keepOwner,omitempty"`
 	// Mode is octal. Empty keeps the tar's modes.
 	Mode string `json:"mode,omitempty"`
 }

@@ -18,7 +18,6 @@ import (
 	"agentenv/envd/wire"
 )
 
-
 // shells are the commands that the tools drive stands in for.
 var shells = []string{"/bin/bash", "/bin/sh", "bash", "sh"}
 
