@@ -1,0 +1,104 @@
+package session
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"reflect"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"unicode"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+)
+
+const table, asJSON = "table", "json"
+
+// format is checked as the flag is parsed, before a command has done anything.
+type format string
+
+func (f *format) String() string { return string(*f) }
+func (f *format) Type() string   { return "format" }
+
+func (f *format) Set(value string) error {
+	if value != table && value != asJSON {
+		return errors.New("it must be table or json")
+	}
+	*f = format(value)
+	return nil
+}
+
+// IsTerminal reports whether a person is likely to be reading w.
+func IsTerminal(w io.Writer) bool {
+	f, ok := w.(*os.File)
+	return ok && term.IsTerminal(int(f.Fd()))
+}
+
+// Print writes a result: rows under header on a terminal, and value as JSON
+// elsewhere, unless --output says which. The header may be nil.
+func Print(cmd *cobra.Command, value any, header []string, rows [][]string) error {
+	out := cmd.OutOrStdout()
+	if WantsJSON(cmd) {
+		return printJSON(out, value)
+	}
+	if header != nil {
+		rows = append([][]string{header}, rows...)
+	}
+	w := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
+	for _, row := range rows {
+		cells := make([]string, len(row))
+		for i, cell := range row {
+			cells[i] = Printable(cell)
+		}
+		fmt.Fprintln(w, strings.Join(cells, "\t"))
+	}
+	return w.Flush()
+}
+
+// PrintIDs writes the ids of what a command made, one a line even in a pipe, so
+// that id=$(aenv …) works. With --output json it writes value.
+func PrintIDs(cmd *cobra.Command, value any, ids ...string) error {
+	if Flag(cmd, "output") == asJSON {
+		return printJSON(cmd.OutOrStdout(), value)
+	}
+	for _, id := range ids {
+		if _, err := fmt.Fprintln(cmd.OutOrStdout(), Printable(id)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// WantsJSON is Print's choice, for a command that streams its results.
+func WantsJSON(cmd *cobra.Command) bool {
+	chosen := Flag(cmd, "output")
+	return chosen == asJSON || chosen == "" && !IsTerminal(cmd.OutOrStdout())
+}
+
+func printJSON(w io.Writer, value any) error {
+	if v := reflect.ValueOf(value); v.Kind() == reflect.Slice && v.Len() == 0 {
+		value = []any{} // not null
+	}
+	encoder := json.NewEncoder(w)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
+}
+
+// Printable spells out control characters, with which text that others wrote
+// could drive the terminal.
+func Printable(text string) string {
+	var b strings.Builder
+	for _, r := range text {
+		if unicode.IsControl(r) {
+			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		} else {
+			b.WriteRune(r)
+		}
+	}
+	return b.String()
+}
