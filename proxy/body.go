@@ -83,29 +83,43 @@ func copyN(w *bufio.Writer, r *bufio.Reader, n int64) error {
 // find the body's end anywhere but where it was found here.
 func copyChunks(w *bufio.Writer, r *bufio.Reader) error {
 	for {
-		line, err := readLine(w, r)
+		size, err := readChunkSize(w, r)
 		if err != nil {
 			return err
-		}
-		digits, _, _ := bytes.Cut(line, []byte(";"))
-		size, err := strconv.ParseUint(string(bytes.TrimRight(digits, " \t")), 16, 63)
-		if err != nil {
-			return errBadChunk
 		}
 		fmt.Fprintf(w, "%x\r\n", size)
 		if size == 0 {
 			return copyTrailers(w, r)
 		}
-		if err := copyN(w, r, int64(size)); err != nil {
+		if err := copyN(w, r, size); err != nil {
 			return err
 		}
-		if line, err := readLine(w, r); err != nil {
+		if err := readChunkEnd(w, r); err != nil {
 			return err
-		} else if len(line) > 0 {
-			return errBadChunk
 		}
 		fmt.Fprint(w, "\r\n")
 	}
+}
+
+func readChunkSize(w *bufio.Writer, r *bufio.Reader) (int64, error) {
+	line, err := readLine(w, r)
+	if err != nil {
+		return 0, err
+	}
+	digits, _, _ := bytes.Cut(line, []byte(";"))
+	size, err := strconv.ParseUint(string(bytes.TrimRight(digits, " \t")), 16, 63)
+	if err != nil {
+		return 0, errBadChunk
+	}
+	return int64(size), nil
+}
+
+func readChunkEnd(w *bufio.Writer, r *bufio.Reader) error {
+	line, err := readLine(w, r)
+	if err == nil && len(line) > 0 {
+		return errBadChunk
+	}
+	return err
 }
 
 func copyTrailers(w *bufio.Writer, r *bufio.Reader) error {

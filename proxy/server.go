@@ -33,11 +33,11 @@ import (
 const (
 	// bufferSize is that of each read buffer, and so the limit on a head.
 	bufferSize = 32 << 10
-	// maxAPIBody bounds a request to the API. A guest's requests have no bound.
+	// maxAPIBody bounds a request to the API. Uploads and a guest's requests have no bound.
 	maxAPIBody = 1 << 20
 
 	idleTimeout    = 11 * time.Minute // beyond any SDK's, so that they hang up first
-	requestTimeout = time.Minute      // for a head, and for an API request's body and reply
+	requestTimeout = time.Minute      // for a head, an API request's body and reply, and each read of an upload
 	drainTimeout   = 10 * time.Second // for the rest of a body that has been answered early
 )
 
@@ -155,10 +155,12 @@ func (s *Server) serveOne(c *client) bool {
 	switch {
 	case refused != nil:
 		return c.decline(refused)
-	case to.sandboxID == "":
-		return s.serveAPI(c)
-	default:
+	case to.sandboxID != "":
 		return s.serveGuest(c, to)
+	case isUpload(&c.ctx):
+		return s.serveUpload(c)
+	default:
+		return s.serveAPI(c)
 	}
 }
 
@@ -168,10 +170,8 @@ func (s *Server) serveAPI(c *client) bool {
 	if req.Header.ContentLength() > maxAPIBody {
 		return c.hangUp(tooLarge)
 	}
-	if req.MayContinue() {
-		if _, err := io.WriteString(c.conn, "HTTP/1.1 100 Continue\r\n\r\n"); err != nil {
-			return false
-		}
+	if c.inviteBody() != nil {
+		return false
 	}
 	if err := req.ContinueReadBody(c.r, maxAPIBody, false); errors.Is(err, fasthttp.ErrBodyTooLarge) {
 		return c.hangUp(tooLarge)
@@ -180,6 +180,14 @@ func (s *Server) serveAPI(c *client) bool {
 	}
 	s.api(&c.ctx)
 	return c.send()
+}
+
+// inviteBody tells a client that is waiting for leave to send its body.
+func (c *client) inviteBody() (err error) {
+	if c.ctx.Request.MayContinue() {
+		_, err = io.WriteString(c.conn, "HTTP/1.1 100 Continue\r\n\r\n")
+	}
+	return err
 }
 
 // send writes c.ctx.Response, and reports whether another request may follow.
@@ -206,11 +214,15 @@ func refuse(code int, format string, args ...any) *refusal {
 	return &refusal{Code: code, Message: fmt.Sprintf(format, args...)}
 }
 
-func (c *client) sendRefusal(r *refusal) bool {
+func (c *client) setRefusal(r *refusal) {
 	body, _ := json.Marshal(r) // strings and numbers always encode
 	c.ctx.SetStatusCode(r.Code)
 	c.ctx.SetContentType("application/json")
 	c.ctx.SetBody(body)
+}
+
+func (c *client) sendRefusal(r *refusal) bool {
+	c.setRefusal(r)
 	return c.send()
 }
 
@@ -228,11 +240,17 @@ func (c *client) decline(r *refusal) bool {
 	return copyBody(bufio.NewWriter(io.Discard), c.r, requestLength(head)) == nil
 }
 
-// hangUp refuses a request and ends the connection. Closing with bytes unread
-// would send a reset, which can overtake the reply, so it reads on for a while.
+// hangUp refuses a request and ends the connection.
 func (c *client) hangUp(r *refusal) bool {
+	c.setRefusal(r)
+	return c.sendLast()
+}
+
+// sendLast writes c.ctx.Response and ends the connection. Closing with bytes unread
+// would send a reset, which can overtake the reply, so it reads on for a while.
+func (c *client) sendLast() bool {
 	c.ctx.Response.SetConnectionClose()
-	c.sendRefusal(r)
+	c.send()
 	c.within(drainTimeout)
 	if c.conn.CloseWrite() == nil {
 		_, _ = io.Copy(io.Discard, c.r) // either way the connection ends

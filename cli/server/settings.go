@@ -32,6 +32,7 @@ type settings struct {
 	listen, domain         string
 	vmm, disk              string
 	firecrackerURL         string
+	RegistryMirror         string
 	autoPause              bool
 	base                   vmm.Shape
 	stagingMB              int
@@ -51,6 +52,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.StringVar(&s.vmm, "vmm", host.VMMAuto, "`VMM` of new sandboxes: auto, firecracker or qemu")
 	f.StringVar(&s.disk, "disk", storage.FrontendAuto, "`way` to serve disks: auto, ublk or fuse")
 	f.StringVar(&s.firecrackerURL, "firecracker-url", host.DefaultFirecrackerURL, "base `URL` of Firecracker's releases")
+	f.StringVar(&s.RegistryMirror, "registry-mirror", "", "where to pull a registry's images from instead, as comma-separated `registry=mirror` pairs")
 	f.BoolVar(&s.autoPause, "auto-pause", true, "pause, rather than delete, an expired sandbox whose create did not say which")
 	f.IntVar(&s.base.CPUs, "base-cpus", 2, "CPUs of the base template")
 	f.IntVar(&s.base.MemoryMB, "base-memory-mb", 1024, "memory of the base template, in MiB")
