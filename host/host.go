@@ -44,6 +44,8 @@ type Options struct {
 	// Network, if set, is the address range of sandboxes. Doctor then checks
 	// that the host's firewall lets their traffic through.
 	Network netip.Prefix
+	// Extras are the guest's assets that are wanted beyond the usual ones.
+	Extras guest.Extras
 	// Progress, if set, is told of each step.
 	Progress io.Writer
 }
@@ -72,7 +74,7 @@ type machine struct {
 	modprobe   func(ctx context.Context, args ...string) error
 	install    func(ctx context.Context, packages []string, progress io.Writer) error
 	inspect    func(dir string) (guest.Assets, error)
-	build      func(ctx context.Context, dir, envd string, progress io.Writer) (guest.Assets, error)
+	build      func(ctx context.Context, dir, envd string, extras guest.Extras, progress io.Writer) (guest.Assets, error)
 }
 
 func thisMachine() *machine {

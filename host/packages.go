@@ -39,10 +39,11 @@ func (m *machine) installPackages(ctx context.Context, o Options) error {
 func (m *machine) missingPackages(o Options) []string {
 	var missing []string
 	programs := map[string]string{}
-	if _, err := m.inspect(o.GuestDir); err != nil {
+	if a, err := m.inspect(o.GuestDir); err != nil || o.Extras.Interpreter && a.Interpreter == "" {
 		programs = guest.BuildPrograms()
 	}
 	programs["modprobe"] = "kmod"
+	programs["mke2fs"] = "e2fsprogs" // the server makes the disks of images with it
 	for program, pkg := range programs {
 		if _, err := m.findSystem(program); err != nil {
 			missing = append(missing, pkg)

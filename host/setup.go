@@ -105,7 +105,7 @@ func (m *machine) provideVMM(ctx context.Context, o Options) error {
 }
 
 func (m *machine) buildGuest(ctx context.Context, o Options) error {
-	a, err := m.build(ctx, o.GuestDir, o.Envd, o.Progress)
+	a, err := m.build(ctx, o.GuestDir, o.Envd, o.Extras, o.Progress)
 	if err == nil {
 		fmt.Fprintf(o.Progress, "Guest: Linux %s in %s\n", a.Release, o.GuestDir)
 	}

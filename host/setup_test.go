@@ -52,7 +52,7 @@ func newTestHost(t *testing.T) *testHost {
 		kvm: func() error { return h.kvmErr }, ebpf: func() error { return nil },
 		lookPath: find, findSystem: find,
 		modprobe: h.loadModule, install: h.addPackages, inspect: h.inspectGuest,
-		build: func(context.Context, string, string, io.Writer) (guest.Assets, error) {
+		build: func(context.Context, string, string, guest.Extras, io.Writer) (guest.Assets, error) {
 			h.built = true
 			return guest.Assets{}, nil
 		},

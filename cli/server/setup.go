@@ -21,19 +21,17 @@ func (s *settings) hostOptions() (host.Options, error) {
 }
 
 func setupCommand(s *settings) *cobra.Command {
-	return &cobra.Command{
-		Use:   "setup",
-		Short: "Install what the server needs on this machine",
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			options, err := s.hostOptions()
-			if err != nil {
-				return err
-			}
-			options.Progress = cmd.ErrOrStderr()
-			return host.Setup(cmd.Context(), options)
-		},
+	cmd := &cobra.Command{Use: "setup", Short: "Install what the server needs on this machine", Args: cobra.NoArgs}
+	interpreter := cmd.Flags().Bool("code-interpreter", false, "also build the image of the template code-interpreter-v1")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		options, err := s.hostOptions()
+		if err != nil {
+			return err
+		}
+		options.Extras.Interpreter, options.Progress = *interpreter, cmd.ErrOrStderr()
+		return host.Setup(cmd.Context(), options)
 	}
+	return cmd
 }
 
 func doctorCommand(s *settings) *cobra.Command {

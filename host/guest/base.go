@@ -47,32 +47,38 @@ func (m *manifest) hasBase() bool {
 }
 
 func (b *builder) makeBase(ctx context.Context, work string) error {
-	root, image := filepath.Join(work, "root"), filepath.Join(work, "base.ext4")
-	if err := b.bootstrap(ctx, root); err != nil {
+	root := filepath.Join(work, "root")
+	if err := b.bootstrap(ctx, root, basePackages); err != nil {
 		return err
 	}
+	id, err := b.finishRoot(ctx, root, baseName)
+	b.manifest.Base = part{ID: id, Recipe: baseRecipe()}
+	return err
+}
+
+// finishRoot makes a bootstrapped tree fit for sandboxes, and publishes it as an image.
+func (b *builder) finishRoot(ctx context.Context, root string, name func(id string) string) (string, error) {
 	configure := run.Cmd{Contain: true, Env: []string{
 		"SOURCES=" + publicSources(b.apt.distro, b.apt.archive),
 		"NAMESERVER=" + api.GatewayAddr.String(),
 	}}
 	if err := configure.Run(ctx, "chroot", root, "/bin/sh", "-c", baseScript); err != nil {
-		return err
+		return "", err
 	}
+	image := root + ".ext4"
 	fmt.Fprintln(b.progress, "    writing the filesystem")
 	if err := makeExt4(ctx, run.Cmd{}, image, baseSize, "root_owner=0:0", "-O", "has_journal", "-L", "root", "-d", root); err != nil {
-		return err
+		return "", err
 	}
-	id, err := b.publishImage(image, baseName)
-	b.manifest.Base = part{ID: id, Recipe: baseRecipe()}
-	return err
+	return b.publishImage(image, name)
 }
 
 // bootstrap installs the packages into root. mmdebstrap mounts /proc, /sys and
 // parts of /dev there; contained, it cannot leave them behind.
-func (b *builder) bootstrap(ctx context.Context, root string) error {
+func (b *builder) bootstrap(ctx context.Context, root string, packages []string) error {
 	args := []string{
 		"--mode=root", "--format=directory", "--variant=minbase",
-		"--include=" + strings.Join(basePackages, ","),
+		"--include=" + strings.Join(packages, ","),
 		"--aptopt=" + b.apt.options,
 	}
 	for _, option := range baseDpkgOptions {

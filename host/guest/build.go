@@ -35,6 +35,7 @@ type step struct {
 	make func(b *builder, ctx context.Context, work string) error
 }
 
+// steps make what every server needs.
 var steps = []step{
 	{"kernel", (*manifest).hasKernel, (*builder).makeKernel},
 	{"tools drive", (*manifest).hasTools, (*builder).makeTools},
@@ -50,7 +51,7 @@ type builder struct {
 }
 
 // build commits after every step, so a run that was interrupted loses only one.
-func (b *builder) build(ctx context.Context) error {
+func (b *builder) build(ctx context.Context, steps []step) error {
 	for _, s := range steps {
 		if s.done(b.manifest) {
 			continue

@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"agentenv/host/internal/files"
 )
@@ -34,12 +35,21 @@ type Assets struct {
 	// BootID changes with Kernel and Initramfs, ToolsID with Tools and BaseID
 	// with Base. Hosts that built from the same packages share the first two.
 	BootID, ToolsID, BaseID string
+	// Interpreter is the like of Base for the code interpreter, and InterpreterID
+	// changes with it. Both are empty if it was not built, or is out of date.
+	Interpreter, InterpreterID string
+}
+
+// Extras are the assets that are made only on request. Once one has been made,
+// Build keeps it current until its file is deleted.
+type Extras struct {
+	Interpreter bool
 }
 
 // Build makes the assets in dir that are missing or stale. If none is, it uses
 // no network. Otherwise it needs root and the programs in BuildPrograms.
 // progress may be nil.
-func Build(ctx context.Context, dir, envdPath string, progress io.Writer) (_ Assets, err error) {
+func Build(ctx context.Context, dir, envdPath string, extras Extras, progress io.Writer) (_ Assets, err error) {
 	if progress == nil {
 		progress = io.Discard
 	}
@@ -56,7 +66,11 @@ func Build(ctx context.Context, dir, envdPath string, progress io.Writer) (_ Ass
 		return Assets{}, err
 	}
 	b := &builder{dir: d, manifest: m, progress: progress}
-	if err := b.build(ctx); err != nil {
+	wanted := steps
+	if extras.Interpreter || files.Exists(m.interpreterPath()) {
+		wanted = append(slices.Clip(steps), interpreterStep)
+	}
+	if err := b.build(ctx, wanted); err != nil {
 		return Assets{}, err
 	}
 	if err := m.refreshInitramfs(d, envdPath); err != nil {

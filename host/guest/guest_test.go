@@ -147,7 +147,7 @@ func TestLoadFollowsEnvd(t *testing.T) {
 	first := must(Load(m.dir, envd))
 	before := must(os.Stat(first.Initramfs))
 	copied := put(t, envd+".copy", string(must(os.ReadFile(envd))))
-	for _, again := range []Assets{must(Load(m.dir, envd)), must(Load(m.dir, copied)), must(Build(t.Context(), m.dir, envd, nil))} {
+	for _, again := range []Assets{must(Load(m.dir, envd)), must(Load(m.dir, copied)), must(Build(t.Context(), m.dir, envd, Extras{}, nil))} {
 		if again != first || !os.SameFile(before, must(os.Stat(again.Initramfs))) {
 			t.Errorf("the same envd gave %+v after %+v", again, first)
 		}

@@ -25,12 +25,13 @@ const (
 	spareInitramfs = 4
 )
 
-var assetName = regexp.MustCompile(`^(kernel|tools|base|initramfs)-[0-9a-f]{16}(\.ext4|\.cpio)?$`)
+var assetName = regexp.MustCompile(`^(kernel|tools|base|interpreter|initramfs)-[0-9a-f]{16}(\.ext4|\.cpio)?$`)
 
-func kernelName(id string) string    { return "kernel-" + id }
-func toolsName(id string) string     { return "tools-" + id + ".ext4" }
-func baseName(id string) string      { return "base-" + id + ".ext4" }
-func initramfsName(id string) string { return "initramfs-" + id + ".cpio" }
+func kernelName(id string) string      { return "kernel-" + id }
+func toolsName(id string) string       { return "tools-" + id + ".ext4" }
+func baseName(id string) string        { return "base-" + id + ".ext4" }
+func interpreterName(id string) string { return "interpreter-" + id + ".ext4" }
+func initramfsName(id string) string   { return "initramfs-" + id + ".cpio" }
 
 // part records one asset.
 type part struct {
@@ -46,6 +47,8 @@ type manifest struct {
 	Tools   part   `json:"tools"`
 	Base    part   `json:"base"`
 	Boot    part   `json:"boot"`
+	// Interpreter is made only on request.
+	Interpreter part `json:"interpreter,omitzero"`
 
 	dir string
 }
@@ -96,7 +99,7 @@ func (m *manifest) write(d *files.Dir) error {
 
 func (m *manifest) assets() Assets {
 	kernel := filepath.Join(m.dir, kernelName(m.Kernel.ID))
-	return Assets{
+	a := Assets{
 		Kernel:    filepath.Join(kernel, kernelFile),
 		Release:   m.Release,
 		Modules:   filepath.Join(kernel, modulesDir, m.Release),
@@ -107,6 +110,10 @@ func (m *manifest) assets() Assets {
 		ToolsID:   m.Tools.ID,
 		BaseID:    m.Base.ID,
 	}
+	if m.hasInterpreter() {
+		a.Interpreter, a.InterpreterID = m.interpreterPath(), m.Interpreter.ID
+	}
+	return a
 }
 
 // sweep removes the assets that m does not name, but for the
@@ -116,7 +123,10 @@ func (m *manifest) sweep() error {
 	if err != nil {
 		return err
 	}
-	current := []string{kernelName(m.Kernel.ID), toolsName(m.Tools.ID), baseName(m.Base.ID), initramfsName(m.Boot.ID)}
+	current := []string{
+		kernelName(m.Kernel.ID), toolsName(m.Tools.ID), baseName(m.Base.ID), initramfsName(m.Boot.ID),
+		interpreterName(m.Interpreter.ID),
+	}
 	entries = slices.DeleteFunc(entries, func(e fs.DirEntry) bool {
 		return !assetName.MatchString(e.Name()) || slices.Contains(current, e.Name())
 	})
