@@ -40,6 +40,7 @@ type Config struct {
 type server struct {
 	Config
 	stopping context.Context
+	replies  replies
 }
 
 // A handler replies, or returns the error to reply with.
@@ -47,7 +48,7 @@ type handler func(*fasthttp.RequestCtx) error
 
 // New returns the API. Calls that only wait give up when ctx ends.
 func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
-	s := &server{cfg, ctx}
+	s := &server{Config: cfg, stopping: ctx}
 	r := router.New()
 	r.RedirectTrailingSlash, r.RedirectFixedPath, r.HandleOPTIONS = false, false, false
 	r.NotFound = serve(func(c *fasthttp.RequestCtx) error {

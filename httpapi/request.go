@@ -136,16 +136,15 @@ type newSandbox struct {
 	} `json:"autoResume"`
 	AllowInternetAccess *bool `json:"allow_internet_access"`
 	Network             struct {
+		ingress
 		AllowPublicTraffic   *bool `json:"allowPublicTraffic"`
 		ExposeLocalhostPorts *bool `json:"exposeLocalhostPorts"`
 
-		AllowOut        any `json:"allowOut"`
-		DenyOut         any `json:"denyOut"`
-		DNSServers      any `json:"dnsServers"`
-		Rules           any `json:"rules"`
-		EgressProxy     any `json:"egressProxy"`
-		MaskRequestHost any `json:"maskRequestHost"`
-		HTTPSPorts      any `json:"httpsPorts"`
+		AllowOut    any `json:"allowOut"`
+		DenyOut     any `json:"denyOut"`
+		DNSServers  any `json:"dnsServers"`
+		Rules       any `json:"rules"`
+		EgressProxy any `json:"egressProxy"`
 	} `json:"network"`
 	PausedRetention any            `json:"pausedRetentionSeconds"`
 	VolumeMounts    any            `json:"volumeMounts"`
@@ -168,12 +167,10 @@ func (r *newSandbox) check() error {
 		{"network.dnsServers", !isEmpty(r.Network.DNSServers)},
 		{"network.rules", !isEmpty(r.Network.Rules)},
 		{"network.egressProxy", !isEmpty(r.Network.EgressProxy)},
-		{"network.maskRequestHost", !isEmpty(r.Network.MaskRequestHost)},
-		{"network.httpsPorts", !isEmpty(r.Network.HTTPSPorts)},
 		{"pausedRetentionSeconds", !isEmpty(r.PausedRetention)},
 		{"volumeMounts", !isEmpty(r.VolumeMounts)},
 		{"iam", !isEmpty(r.IAM)},
-		{"mcp", len(r.MCP) > 0}, // a server with no options is still a server
+		{"mcp", r.MCP != nil}, // even with no servers, the SDKs go on to start a gateway
 	} {
 		if field.set {
 			return unsupported(field.name)
@@ -182,7 +179,7 @@ func (r *newSandbox) check() error {
 	if r.AutoResume.Enabled && !or(r.AutoPause, true) {
 		return invalid("autoResume cannot go with autoPause: false")
 	}
-	return errors.Join(checkMetadata(r.Metadata), checkEnv(r.EnvVars))
+	return errors.Join(r.Network.check(), checkMetadata(r.Metadata), checkEnv(r.EnvVars))
 }
 
 func checkMetadata(metadata map[string]string) error {
@@ -223,5 +220,7 @@ func (r *newSandbox) options(autoPause bool) sandbox.Options {
 		AutoResume:   r.AutoResume.Enabled,
 		Private:      !or(r.Network.AllowPublicTraffic, true),
 		HideLoopback: !or(r.Network.ExposeLocalhostPorts, true),
+		MaskHost:     r.Network.MaskRequestHost,
+		HTTPSPorts:   r.Network.ports(),
 	}
 }

@@ -21,8 +21,8 @@ type route struct {
 func (s *server) routes() []route {
 	const get, post, remove = fasthttp.MethodGet, fasthttp.MethodPost, fasthttp.MethodDelete
 	return []route{
-		{post, "/sandboxes", s.create(v1Timeout)},
-		{post, "/v2/sandboxes", s.create(v2Timeout)},
+		{post, "/sandboxes", s.idempotent(s.create(v1Timeout))},
+		{post, "/v2/sandboxes", s.idempotent(s.create(v2Timeout))},
 		{get, "/sandboxes", s.listRunning},
 		{get, "/v2/sandboxes", s.list},
 		{get, "/sandboxes/{id}", s.info},
@@ -33,8 +33,12 @@ func (s *server) routes() []route {
 		{post, "/sandboxes/{id}/timeout", s.setTimeout},
 		{post, "/sandboxes/{id}/refreshes", s.refresh},
 		{post, "/sandboxes/{id}/pause", s.pause},
-		{post, "/sandboxes/{id}/fork", s.fork},
-		{post, "/sandboxes/{id}/snapshots", s.createSnapshot},
+		{post, "/sandboxes/{id}/fork", s.idempotent(s.fork)},
+		{post, "/sandboxes/{id}/snapshots", s.idempotent(s.createSnapshot)},
+		{get, "/sandboxes/{id}/logs", s.logLines},
+		{get, "/v2/sandboxes/{id}/logs", s.logs},
+		{get, "/sandboxes/{id}/metrics", s.metrics},
+		{get, "/sandboxes/metrics", s.latestMetrics},
 		{get, "/snapshots", s.listSnapshots},
 		{get, "/snapshots/{id:*}", s.snapshotInfo},
 		{remove, "/templates/{id:*}", s.deleteTemplate},
@@ -48,8 +52,6 @@ var missingFeatures = []struct {
 	name       string
 	butDeletes bool
 }{
-	{path: regexp.MustCompile(`^/sandboxes/([^/]+/)?metrics$`), name: "sandbox metrics"},
-	{path: regexp.MustCompile(`^(/v2)?/sandboxes/[^/]+/logs$`), name: "sandbox logs"},
 	{path: regexp.MustCompile(`^/sandboxes/[^/]+/network$`), name: "egress policy"},
 	{path: regexp.MustCompile(`^/sandboxes/[^/]+/paused-retention$`), name: "a retention time for paused sandboxes"},
 	{path: regexp.MustCompile(`^/templates/tags$`), name: "template tags"},

@@ -31,7 +31,7 @@ func (s *server) create(defaultTimeout time.Duration) handler {
 			return err
 		}
 		options := r.options(s.AutoPause)
-		options.TemplateID, options.Alias = entry.TemplateID, entry.Name
+		options.TemplateID, options.Alias, options.Request = entry.TemplateID, entry.Name, requestOf(c)
 		info, err := s.Sandboxes.Create(snap, options, r.EnvVars, timeout)
 		if err != nil {
 			return err
@@ -46,7 +46,11 @@ func (s *server) resolve(templateID string) (template.Entry, *snapshot.Snapshot,
 	if err != nil {
 		return template.Entry{}, nil, err
 	}
-	return s.Templates.Resolve(ref)
+	entry, snap, err := s.Templates.Resolve(ref)
+	if errors.Is(err, template.ErrNotFound) && ref.Name == "mcp-gateway" { // what the SDKs ask for when given mcp
+		err = unsupported("mcp, or its template mcp-gateway")
+	}
+	return entry, snap, err
 }
 
 func (s *server) info(c *fasthttp.RequestCtx) error {
@@ -222,7 +226,7 @@ func (s *server) fork(c *fasthttp.RequestCtx) error {
 	if count < 1 || count > maxForks {
 		return invalid("count must be from 1 to %d, not %d", maxForks, count)
 	}
-	children, err := s.Sandboxes.Fork(pathID(c), count, timeout)
+	children, err := s.Sandboxes.Fork(pathID(c), count, timeout, requestOf(c))
 	if err != nil {
 		return err
 	}

@@ -48,8 +48,10 @@ type detailView struct {
 	AllowInternetAccess bool   `json:"allowInternetAccess"`
 	PauseMode           string `json:"pauseMode,omitempty"`
 	Network             struct {
-		AllowPublicTraffic   bool `json:"allowPublicTraffic"`
-		ExposeLocalhostPorts bool `json:"exposeLocalhostPorts"`
+		AllowPublicTraffic   bool     `json:"allowPublicTraffic"`
+		ExposeLocalhostPorts bool     `json:"exposeLocalhostPorts"`
+		MaskRequestHost      string   `json:"maskRequestHost,omitempty"`
+		HTTPSPorts           []uint16 `json:"httpsPorts,omitempty"`
 	} `json:"network"`
 	Lifecycle struct {
 		OnTimeout  string `json:"onTimeout"`
@@ -75,6 +77,7 @@ func (s *server) listedView(i sandbox.Info) listedView {
 func (s *server) detailView(i sandbox.Info) detailView {
 	v := detailView{listedView: s.listedView(i), accessView: s.sandboxView(i).accessView, AllowInternetAccess: true}
 	v.Network.AllowPublicTraffic, v.Network.ExposeLocalhostPorts = !i.Private, !i.HideLoopback
+	v.Network.MaskRequestHost, v.Network.HTTPSPorts = i.MaskHost, i.HTTPSPorts
 	v.Lifecycle.OnTimeout, v.Lifecycle.AutoResume = "kill", i.AutoResume
 	if i.AutoPause {
 		v.Lifecycle.OnTimeout = "pause"

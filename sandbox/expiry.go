@@ -19,7 +19,7 @@ const (
 // SetTimeout moves a running sandbox's deadline, either way, to timeout from now.
 func (m *Manager) SetTimeout(id string, timeout time.Duration) error {
 	return m.whileRunning(id, func(s *sandbox) error {
-		return m.update(s, func(r *Record) { r.EndAt = time.Now().UTC().Add(timeout) })
+		return m.setDeadline(s, time.Now().UTC().Add(timeout))
 	})
 }
 
@@ -33,7 +33,15 @@ func (m *Manager) extend(s *sandbox, timeout time.Duration) error {
 	if !deadline.After(s.record.EndAt) {
 		return nil
 	}
-	return m.update(s, func(r *Record) { r.EndAt = deadline })
+	return m.setDeadline(s, deadline)
+}
+
+func (m *Manager) setDeadline(s *sandbox, deadline time.Time) error {
+	if err := m.update(s, func(r *Record) { r.EndAt = deadline }); err != nil {
+		return err
+	}
+	m.note(s.record.ID, slog.LevelInfo, "timeout set", "deadline", s.record.deadline())
+	return nil
 }
 
 // due is when a sandbox expires, if it does.
@@ -72,11 +80,13 @@ func (m *Manager) expire(s *sandbox) (err error) {
 	case !ok || time.Now().Before(at): // an operation came first, or the clock was set back
 		m.schedule(s)
 	case s.record.State == Running && s.record.AutoPause:
+		m.note(s.record.ID, slog.LevelInfo, "sandbox expired")
 		if err = m.pause(s, false); errors.Is(err, storage.ErrDiskFailed) { // no retry could succeed
 			m.lose(s, "it expired, and "+err.Error())
 			return nil
 		}
 	default:
+		m.note(s.record.ID, slog.LevelInfo, "sandbox expired")
 		err = m.remove(s)
 	}
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 type Manager struct {
 	runtime *machine.Runtime
 	records *Records
+	journal journal
 
 	operations sync.WaitGroup
 	watchers   sync.WaitGroup

@@ -28,6 +28,7 @@ func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime) (*Ma
 			return nil, fmt.Errorf("the repository is empty, though sandbox %s is paused in it: mount it, or delete %s to start afresh", record.ID, records.db.Path())
 		}
 		m.sandboxes[record.ID] = &sandbox{record: record}
+		m.noteReloaded(record)
 	}
 	for _, s := range m.all() {
 		m.reclaim(s, snapshots)
@@ -86,6 +87,7 @@ func (m *Manager) ResumeSuspended() {
 		case !s.record.Suspended:
 			return nil
 		case expired && !s.record.AutoPause:
+			m.note(s.record.ID, slog.LevelInfo, "sandbox expired")
 			return m.remove(s)
 		case !expired:
 			if err = m.resume(s, func(r *Record) { r.State, r.Suspended = Running, false }); err == nil {

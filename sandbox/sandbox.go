@@ -15,7 +15,7 @@
 //     stream breaks is already told that it is not running.
 //   - A sandbox never goes back to an older capture in silence: it is lost, and says why.
 //
-// Lock order: sandbox.op, then sandbox.mu or Manager.mu. Only op is held across I/O.
+// Lock order: sandbox.op, then sandbox.mu or Manager.mu. Of these, only op is held across I/O.
 package sandbox
 
 import (
@@ -24,6 +24,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
@@ -65,6 +67,8 @@ type Options struct {
 	HTTPSPorts []uint16 `json:"httpsPorts,omitempty"`
 	// AutoPauseDiskOnly makes the pause at its deadline keep only the disk.
 	AutoPauseDiskOnly bool `json:"autoPauseDiskOnly,omitempty"`
+	// Request is the call that made it, if that had a key. A fork has its own.
+	Request Request `json:"request,omitzero"`
 }
 
 // Record is what is known of a sandbox, and what is stored.
@@ -102,6 +106,10 @@ type Info struct {
 
 type sandbox struct {
 	op sync.Mutex // held for the whole of an operation
+
+	// These ask the guest, and no operation waits for them.
+	meter   meter
+	hearing singleflight.Group
 
 	// Guarded by op.
 	timer *time.Timer

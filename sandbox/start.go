@@ -34,7 +34,7 @@ func (m *Manager) Create(from *snapshot.Snapshot, options Options, env map[strin
 
 // Fork starts count copies of a running sandbox, which is frozen once and
 // carries on. Each copy succeeds or fails alone.
-func (m *Manager) Fork(id string, count int, timeout time.Duration) ([]Started, error) {
+func (m *Manager) Fork(id string, count int, timeout time.Duration, request Request) ([]Started, error) {
 	if err := m.begin(); err != nil {
 		return nil, err
 	}
@@ -44,7 +44,10 @@ func (m *Manager) Fork(id string, count int, timeout time.Duration) ([]Started, 
 		return nil, err
 	}
 	defer snap.Release()
-	return m.spawn(snap, source.Options, nil, timeout, count, false), nil
+	source.Request = request
+	children := m.spawn(snap, source.Options, nil, timeout, count, false)
+	m.noteFork(id, children)
+	return children, nil
 }
 
 // spawn restores from count times. Lifetimes start together, when all are up.
@@ -103,7 +106,7 @@ func (m *Manager) admit(record Record, vm *machine.Machine, from *snapshot.Snaps
 	m.sandboxes[record.ID] = s
 	m.mu.Unlock()
 	m.schedule(s) // last, since the timer finds it by id
-	slog.Info("sandbox started", "sandbox", record.ID, "snapshot", from.ID)
+	m.announce(record.ID, slog.LevelInfo, "sandbox created", "template", record.TemplateID, "snapshot", from.ID, "deadline", record.deadline())
 	info, _ := s.info() // it is running
 	return info
 }
@@ -167,6 +170,6 @@ func (m *Manager) resume(s *sandbox, running func(*Record)) error {
 		return err
 	}
 	m.serve(s, vm)
-	slog.Info("sandbox resumed", "sandbox", s.record.ID)
+	m.announce(s.record.ID, slog.LevelInfo, "sandbox resumed", "deadline", s.record.deadline())
 	return nil
 }

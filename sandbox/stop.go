@@ -52,12 +52,13 @@ func (m *Manager) pause(s *sandbox, suspend bool) error {
 	if err != nil {
 		s.set(func() { s.machine = vm })
 		correctClock(s)
+		m.note(s.record.ID, slog.LevelWarn, "pause failed", "error", err.Error())
 		return err
 	}
 	vm.Stop()
 	s.paused.Release()
 	s.set(func() { s.paused = snap })
-	slog.Info("sandbox paused", "sandbox", s.record.ID, "snapshot", snap.ID)
+	m.announce(s.record.ID, slog.LevelInfo, "sandbox paused", "snapshot", snap.ID)
 	return nil
 }
 
@@ -70,6 +71,7 @@ func (m *Manager) Snapshot(id string) (snap *snapshot.Snapshot, source Record, e
 		}
 		s.follow(snap)
 		source = s.record
+		m.note(id, slog.LevelInfo, "snapshot taken", "snapshot", snap.ID)
 		return nil
 	})
 	return snap, source, err
@@ -99,7 +101,8 @@ func (m *Manager) remove(s *sandbox) error {
 		vm.Stop()
 	}
 	s.paused.Release()
-	slog.Info("sandbox killed", "sandbox", s.record.ID)
+	m.announce(s.record.ID, slog.LevelInfo, "sandbox killed")
+	m.journal.end(s.record.ID)
 	return nil
 }
 
@@ -114,7 +117,7 @@ func (m *Manager) lose(s *sandbox, cause string) {
 		vm.Stop()
 	}
 	m.schedule(s)
-	slog.Error("sandbox lost", "sandbox", s.record.ID, "cause", cause)
+	m.announce(s.record.ID, slog.LevelError, "sandbox lost", "cause", cause)
 	if err := m.records.put(s.record); err != nil {
 		slog.Error("could not record why a sandbox was lost", "sandbox", s.record.ID, "error", err)
 	}

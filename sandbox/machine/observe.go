@@ -1,0 +1,68 @@
+package machine
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+
+	"agentenv/envd/api"
+)
+
+// Usage is what a guest says that it uses. Sizes are bytes.
+type Usage struct {
+	CPUCount uint16 `json:"cpu_count"`
+	// CPUUsedPct is the average over all CPUs since the guest was last asked.
+	CPUUsedPct float64 `json:"cpu_used_pct"`
+	MemTotal   int64   `json:"mem_total"`
+	MemUsed    int64   `json:"mem_used"`
+	MemCache   int64   `json:"mem_cache"`
+	DiskTotal  int64   `json:"disk_total"`
+	DiskUsed   int64   `json:"disk_used"`
+}
+
+// Usage asks the guest what it uses. token is its access token.
+func (m *Machine) Usage(ctx context.Context, token string) (usage Usage, err error) {
+	err = m.ask(ctx, "GET /metrics HTTP/1.1\r\nHost: envd\r\nX-Access-Token: "+token+"\r\n\r\n", maxReply, &usage)
+	return usage, err
+}
+
+// Events asks the guest for its latest events.
+func (m *Machine) Events(ctx context.Context) (events []api.Event, err error) {
+	request := "POST " + api.RouteEvents + " HTTP/1.1\r\nHost: envd\r\n" + api.ControlHeader + ": 1\r\nContent-Length: 0\r\n\r\n"
+	// Twice the body's bound leaves room for the head and the chunks' framing.
+	err = m.ask(ctx, request, 2*api.MaxEventsBytes, &events)
+	return events, err
+}
+
+// ask sends envd a request, and decodes a reply of at most limit bytes. Unlike
+// control, it tries once.
+func (m *Machine) ask(ctx context.Context, request string, limit int64, answer any) error {
+	conn, err := m.dial(ctx, api.Port)
+	if err != nil {
+		return err
+	}
+	defer conn.Recycle() // which closes it, and leaves no TIME_WAIT for a poller to pile up
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	if err := exchange(conn, request, limit, answer); err != nil {
+		return errors.Join(ctx.Err(), err)
+	}
+	return nil
+}
+
+func exchange(conn io.ReadWriter, request string, limit int64, answer any) error {
+	if _, err := io.WriteString(conn, request); err != nil {
+		return err
+	}
+	resp, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, limit)), nil) //nolint:bodyclose // closing would wait for a body that a guest need never end
+	if err != nil {
+		return err
+	}
+	if resp.StatusCode != http.StatusOK {
+		return fmt.Errorf("envd answered with status %d", resp.StatusCode)
+	}
+	return json.NewDecoder(resp.Body).Decode(answer)
+}
