@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"errors"
+	"fmt"
 
 	"github.com/valyala/fasthttp"
 
@@ -13,16 +14,24 @@ import (
 var errNotHTTP = errors.New("the reply is not HTTP")
 
 // guestHead is a request's head without the headers that are not a guest's
-// business. Deleting them with fasthttp would reorder the others.
-func guestHead(h *fasthttp.RequestHeader, apiKey string) []byte {
+// business, and with mask, if there is one, for its Host. Deleting headers with
+// fasthttp would reorder the others.
+func guestHead(h *fasthttp.RequestHeader, apiKey, mask string) []byte {
 	h.SetNoDefaultContentType(true)
+	original := string(h.Host())
+	if mask != "" {
+		h.SetHost(mask)
+	}
 	var head []byte
 	for line := range bytes.Lines(h.Header()) {
 		name, value, _ := bytes.Cut(line, []byte(":"))
 		is := func(header string) bool { return bytes.EqualFold(name, []byte(header)) }
 		private := is(api.ControlHeader) || is(headerTrafficToken) || is(headerAPIKey) && same(bytes.TrimSpace(value), apiKey)
-		if !private {
+		if !private && (mask == "" || !is(headerOriginalHost)) {
 			head = append(head, line...)
+		}
+		if mask != "" && original != "" && is(fasthttp.HeaderHost) {
+			head = fmt.Appendf(head, "%s: %s\r\n", headerOriginalHost, original)
 		}
 	}
 	return head

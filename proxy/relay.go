@@ -10,8 +10,6 @@ import (
 	"time"
 
 	"github.com/valyala/fasthttp"
-
-	"agentenv/sandbox/machine"
 )
 
 // maxInterim bounds the 1xx replies that a guest may send before its answer.
@@ -22,7 +20,7 @@ var readers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, buffer
 // exchange is one request to a guest and its reply.
 type exchange struct {
 	*client
-	guest   *machine.Conn
+	guest   *guest
 	replies *bufio.Reader
 	toGuest tolerant
 
@@ -46,10 +44,9 @@ func (s *Server) serveGuest(c *client, to destination) bool {
 	}
 	x.replies.Reset(guest)
 	c.within(0)
-	closing := head.ConnectionClose()
-	go x.sendRequest(guestHead(head, s.apiKey), requestLength(head), head.ConnectionUpgrade())
+	go x.sendRequest(guestHead(head, s.apiKey, guest.mask), requestLength(head), head.ConnectionUpgrade())
 
-	more := x.relayReply(to) && !closing
+	more := x.relayReply(to)
 	x.replies.Reset(nil)
 	readers.Put(x.replies)
 	if more {
@@ -83,7 +80,7 @@ func (x *exchange) relayReply(to destination) bool {
 	reusable := false
 	defer func() {
 		if x.settled.CompareAndSwap(false, true) && reusable {
-			x.guest.Recycle()
+			x.guest.recycle()
 		} else {
 			x.guest.Close()
 		}
@@ -111,13 +108,14 @@ func (x *exchange) relayReply(to destination) bool {
 		}
 		return false
 	}
-	if length == untilClose {
-		_ = x.conn.CloseWrite() // it ends the body; a failure ends the connection all the same
+	last := length == untilClose || head.ConnectionClose() || x.ctx.Request.Header.ConnectionClose()
+	if last {
+		_ = x.conn.CloseWrite() // it may be what ends the body; a failure ends the connection all the same
 	}
-	if x.finishRequest() != nil || length == untilClose || head.ConnectionClose() {
+	if x.finishRequest() != nil || last {
 		return false
 	}
-	reusable = x.toGuest.err == nil && x.replies.Buffered() == 0 && !x.ctx.Request.Header.ConnectionClose()
+	reusable = x.toGuest.err == nil && x.replies.Buffered() == 0
 	return true
 }
 
@@ -129,7 +127,7 @@ func (x *exchange) explain(to destination, replyErr error) {
 	if err := x.finishRequest(); errors.Is(err, errBadChunk) {
 		x.sendRefusal(refuse(fasthttp.StatusBadRequest, "the request's body is badly chunked"))
 	} else if errors.Is(replyErr, errNotHTTP) {
-		x.sendRefusal(&refusal{fasthttp.StatusBadGateway, "The sandbox's port did not answer in HTTP", to.sandboxID, to.port})
+		x.sendRefusal(to.badPort("The sandbox's port did not answer in HTTP"))
 	}
 }
 
@@ -166,10 +164,7 @@ func (x *exchange) finishRequest() error {
 // tunnel relays an upgraded connection until both directions have ended.
 func (x *exchange) tunnel() {
 	<-x.watched
-	relay := func(to interface {
-		io.Writer
-		CloseWrite() error
-	}, from *bufio.Reader) {
+	relay := func(to socket, from *bufio.Reader) {
 		if copyBody(bufio.NewWriter(to), from, untilClose) != nil || to.CloseWrite() != nil {
 			x.guest.Close()
 			x.conn.Close()

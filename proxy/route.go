@@ -2,11 +2,14 @@ package proxy
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/subtle"
 	"errors"
 	"regexp"
+	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -23,6 +26,7 @@ const (
 	headerAccessToken  = "X-Access-Token"
 	headerTrafficToken = "E2b-Traffic-Access-Token"
 	headerAPIKey       = "X-Api-Key"
+	headerOriginalHost = "X-Forwarded-Host"
 
 	dialTimeout = 30 * time.Second
 )
@@ -115,7 +119,7 @@ func mayWake(h *fasthttp.RequestHeader, to destination, info sandbox.Info) bool 
 }
 
 // connect checks the request's right to its destination, and dials it.
-func (s *Server) connect(h *fasthttp.RequestHeader, to destination) (*machine.Conn, *refusal) {
+func (s *Server) connect(h *fasthttp.RequestHeader, to destination) (*guest, *refusal) {
 	info, err := s.sandboxes.Get(to.sandboxID)
 	if err != nil {
 		return nil, to.absent(err)
@@ -138,10 +142,10 @@ func (s *Server) connect(h *fasthttp.RequestHeader, to destination) (*machine.Co
 		}
 		var conn *machine.Conn
 		if conn, err = dial(vm, to.port, !info.HideLoopback); err == nil {
-			return conn, nil
+			return to.prepare(conn, info.Options, string(h.Host()))
 		}
 		if !errors.Is(err, machine.ErrStopped) {
-			return nil, &refusal{fasthttp.StatusBadGateway, portNotOpen, to.sandboxID, to.port}
+			return nil, to.badPort(portNotOpen)
 		}
 	}
 	return nil, to.absent(err)
@@ -155,6 +159,30 @@ func dial(vm *machine.Machine, port uint16, tryLoopback bool) (*machine.Conn, er
 		return vm.DialLoopback(ctx, port)
 	}
 	return conn, err
+}
+
+// guest is a connection to a guest's port, for one request.
+type guest struct {
+	socket
+	recycle func()
+	mask    string // the Host to send in place of the client's, if any
+}
+
+// prepare applies a sandbox's options for its ports, none of which is for envd's.
+func (to destination) prepare(conn *machine.Conn, options sandbox.Options, host string) (_ *guest, refused *refusal) {
+	g := &guest{socket: conn, recycle: conn.Recycle}
+	if to.port == api.Port {
+		return g, nil
+	}
+	g.mask = strings.ReplaceAll(options.MaskHost, "${PORT}", strconv.Itoa(int(to.port)))
+	if slices.Contains(options.HTTPSPorts, to.port) {
+		g.socket, refused = to.dialTLS(conn, cmp.Or(g.mask, host))
+	}
+	return g, refused
+}
+
+func (to destination) badPort(message string) *refusal {
+	return &refusal{fasthttp.StatusBadGateway, message, to.sandboxID, to.port}
 }
 
 func (to destination) refuse(code int, message string) *refusal {

@@ -1,5 +1,6 @@
 // Package proxy is the server's one port. It sends each HTTP/1.1 request to the
-// guest port that it names, and gives the rest to the API.
+// guest port that it names, and gives the rest to the API. Either side may
+// speak TLS.
 //
 // It reads connections itself, with fasthttp's parsers, because one connection
 // carries both kinds of request and fasthttp's server can neither stream both
@@ -14,6 +15,7 @@ package proxy
 
 import (
 	"bufio"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -62,8 +64,12 @@ func New(sandboxes *sandbox.Manager, api fasthttp.RequestHandler, apiKey string)
 	}
 }
 
-// Serve accepts connections until l is closed.
-func (s *Server) Serve(l *net.TCPListener) {
+// Serve accepts connections until l is closed. They speak TLS unless config is nil.
+func (s *Server) Serve(l *net.TCPListener, config *tls.Config) {
+	if config != nil {
+		config = config.Clone()
+		config.NextProtos = onlyHTTP1
+	}
 	for {
 		conn, err := l.AcceptTCP()
 		if errors.Is(err, net.ErrClosed) {
@@ -74,11 +80,11 @@ func (s *Server) Serve(l *net.TCPListener) {
 			time.Sleep(100 * time.Millisecond)
 			continue
 		}
-		s.admit(&client{conn: conn, r: bufio.NewReaderSize(conn, bufferSize), w: bufio.NewWriter(conn)})
+		s.admit(&client{tcp: conn, conn: conn, r: bufio.NewReaderSize(conn, bufferSize), w: bufio.NewWriter(conn)}, config)
 	}
 }
 
-func (s *Server) admit(c *client) {
+func (s *Server) admit(c *client, config *tls.Config) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
@@ -96,11 +102,20 @@ func (s *Server) admit(c *client) {
 			defer s.mu.Unlock()
 			delete(s.clients, c)
 		}()
-		c.ctx.Init2(c.conn, nil, false)
-		c.expectNext()
-		for s.serveOne(c) {
-		}
+		s.serveAll(c, config)
 	})
+}
+
+func (s *Server) serveAll(c *client, config *tls.Config) {
+	c.ctx.Init2(c.conn, nil, false)
+	if config != nil && !c.acceptTLS(config) {
+		return
+	}
+	c.expectNext()
+	for s.serveOne(c) {
+	}
+	c.within(drainTimeout)
+	_ = c.conn.CloseWrite() // it fails, as it should, if a reply was cut short
 }
 
 // Close lets API calls under way send their replies, and ends every connection.
@@ -110,7 +125,7 @@ func (s *Server) Close() {
 		defer s.mu.Unlock()
 		s.closed = true
 		for c := range s.clients {
-			_ = do(c.conn) // fails only if it is closed already
+			_ = do(c.tcp) // fails only if it is closed already
 		}
 	}
 	each((*net.TCPConn).CloseRead)
@@ -120,7 +135,8 @@ func (s *Server) Close() {
 
 // client is one connection and its current request.
 type client struct {
-	conn *net.TCPConn
+	tcp  *net.TCPConn
+	conn socket // tcp, or TLS over it
 	r    *bufio.Reader
 	w    *bufio.Writer
 	ctx  fasthttp.RequestCtx
@@ -139,13 +155,17 @@ func (c *client) expectNext() { c.within(idleTimeout) }
 
 // serveOne serves a request, and reports whether another may follow.
 func (s *Server) serveOne(c *client) bool {
-	if _, err := c.r.Peek(1); err != nil {
+	first, err := c.r.Peek(1)
+	if err != nil {
 		return false
 	}
 	c.within(requestTimeout)
 	c.ctx.Request.Reset()
 	c.ctx.Response.Reset()
 	c.ctx.ResetUserValues()
+	if first[0] == handshakeRecord { // the parser would wait for the end of a head
+		return c.hangUp(refuse(fasthttp.StatusBadRequest, "this port does not speak TLS: use http://, not https://"))
+	}
 	if err := c.ctx.Request.Header.Read(c.r); errors.As(err, new(*fasthttp.ErrSmallBuffer)) {
 		return c.hangUp(refuse(fasthttp.StatusRequestHeaderFieldsTooLarge, "the request's headers are over %d KiB", bufferSize>>10))
 	} else if err != nil {

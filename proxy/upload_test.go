@@ -3,6 +3,7 @@ package proxy
 import (
 	"bufio"
 	"crypto/sha256"
+	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
@@ -18,7 +19,7 @@ import (
 func digestAPI(c *fasthttp.RequestCtx) {
 	sum := sha256.New()
 	if !c.Request.IsBodyStream() {
-		c.SetBodyString("not streamed")
+		fmt.Fprintf(c, "not streamed; TLS: %v", c.IsTLS())
 	} else if string(c.Path()) == "/uploads/no" {
 		c.Error("refused", fasthttp.StatusUnauthorized)
 	} else if _, err := io.Copy(sum, c.RequestBodyStream()); err != nil {
@@ -32,16 +33,18 @@ func digest(body string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(
 
 // caller is one connection to a server that has only digestAPI.
 type caller struct {
-	*net.TCPConn
+	socket
 	t       *testing.T
 	replies *bufio.Reader
 }
 
-func call(t *testing.T) caller {
+func call(t *testing.T) caller { return callPort(t, nil) }
+
+func callPort(t *testing.T, config *tls.Config) caller {
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	must(t, err)
 	s := New(nil, digestAPI, "key")
-	go s.Serve(l)
+	go s.Serve(l, config)
 	conn, err := net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr))
 	must(t, err)
 	must(t, conn.SetDeadline(time.Now().Add(5*time.Minute)))
@@ -70,7 +73,11 @@ const put = "PUT /uploads/x HTTP/1.1\r\nHost: a\r\n"
 var large = strings.Repeat("0123456789abcdef", maxAPIBody)
 
 func TestUploadsShareAConnection(t *testing.T) {
-	c := call(t)
+	checkUploads(call(t))
+	checkUploads(callTLS(t))
+}
+
+func checkUploads(c caller) {
 	c.say(put+"Content-Length: %d\r\n\r\n%s", len(large), large)
 	c.expect(200, digest(large), false)
 	c.say(put+"Transfer-Encoding: chunked\r\n\r\n2;x=y\r\nab\r\n%x\r\n%s\r\n0\r\nSum: 1\r\n\r\n", len(large), large)

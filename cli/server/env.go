@@ -31,30 +31,43 @@ func envCommand(s *settings) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			address := s.listen
-			if running, err := os.ReadFile(addressPath(s.home)); err == nil {
-				address = string(running)
+			url, err := s.findURL()
+			if err != nil {
+				return err
 			}
-			return printExports(cmd.OutOrStdout(), address, key)
+			return printExports(cmd.OutOrStdout(), url, key)
 		},
 	}
 }
 
-// addressPath holds a running server's address, which a flag may have chosen.
+// findURL returns the URL of the running server, or else of the one that the settings would start.
+func (s *settings) findURL() (string, error) {
+	if running, err := os.ReadFile(addressPath(s.home)); err == nil {
+		return string(running), nil
+	}
+	cert, err := s.openCertificate()
+	if err != nil {
+		return "", err
+	}
+	url, _ := s.names(s.listen, cert)
+	return url, nil
+}
+
+// addressPath holds a running server's URL, which flags may have chosen.
 func addressPath(home string) string { return filepath.Join(home, "run", "address") }
 
-func localURL(address string) string {
+// localAddress is where this machine reaches a listener.
+func localAddress(address string) string {
 	name, port, _ := net.SplitHostPort(address) // settings.check or a listener vouches for it
 	if name == "" || net.ParseIP(name).IsUnspecified() {
 		name = "127.0.0.1"
 	}
-	return "http://" + net.JoinHostPort(name, port)
+	return net.JoinHostPort(name, port)
 }
 
 // printExports sets every URL that the SDKs have, since each defaults to E2B's own hosts.
-func printExports(w io.Writer, address, key string) error {
-	url := shellWord(localURL(address))
-	_, err := fmt.Fprintf(w, "export E2B_API_URL=%s\nexport E2B_SANDBOX_URL=%[1]s\nexport E2B_VOLUME_API_URL=%[1]s\nexport E2B_API_KEY=%s\n", url, key)
+func printExports(w io.Writer, url, key string) error {
+	_, err := fmt.Fprintf(w, "export E2B_API_URL=%s\nexport E2B_SANDBOX_URL=%[1]s\nexport E2B_VOLUME_API_URL=%[1]s\nexport E2B_API_KEY=%s\n", shellWord(url), key)
 	return err
 }
 

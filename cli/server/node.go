@@ -33,6 +33,8 @@ type node struct {
 	teardown undo.Stack
 
 	key, address string
+	url, suffix  string // the API's, and that of sandboxes' host names
+	certificate  *certificate
 	listener     *net.TCPListener
 	assets       guest.Assets
 	records      *sandbox.Records
@@ -69,7 +71,13 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 
 func (n *node) stop() error { return n.teardown.Run() }
 
-func (n *node) client() *e2b.Client { return e2b.NewClient(localURL(n.address), n.key) }
+func (n *node) client() *e2b.Client {
+	client := e2b.NewClient(n.url, n.key)
+	if n.certificate != nil {
+		client.HTTP.Transport = ownTransport(n.address)
+	}
+	return client
+}
 
 func (n *node) claimHome(context.Context) (err error) {
 	if os.Geteuid() != 0 {
@@ -96,19 +104,23 @@ func (n *node) claimHome(context.Context) (err error) {
 	return nil
 }
 
-func (n *node) bind(context.Context) error {
+func (n *node) bind(context.Context) (err error) {
+	if n.certificate, err = n.openCertificate(); err != nil {
+		return err
+	}
 	l, err := net.Listen("tcp", n.listen)
 	if err != nil {
 		return fmt.Errorf("%w; --listen chooses another address", err)
 	}
 	n.listener, n.address = l.(*net.TCPListener), l.Addr().String()
+	n.url, n.suffix = n.names(n.address, n.certificate)
 	n.teardown.Do(func() { l.Close() })
 	path := addressPath(n.home)
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
 	n.teardown.Push(func() error { return fsutil.Remove(path) })
-	return fsutil.Replace(path, filepath.Dir(path), 0o600, fsutil.Bytes([]byte(n.address)))
+	return fsutil.Replace(path, filepath.Dir(path), 0o600, fsutil.Bytes([]byte(n.url)))
 }
 
 func (n *node) findGuest(context.Context) error {
@@ -182,12 +194,12 @@ func (n *node) serve(context.Context) error {
 	waits, endWaits := context.WithCancel(context.Background())
 	api := httpapi.New(waits, httpapi.Config{
 		Sandboxes: n.sandboxes, Templates: n.templates, Key: n.key, Node: n.records.Node(), AutoPause: n.autoPause,
-		Domain: cmp.Or(n.domain, fmt.Sprintf("localhost:%d", bound.Port)),
+		Domain: n.suffix,
 	})
 	server, accepting := proxy.New(n.sandboxes, api, n.key), make(chan struct{})
 	go func() {
 		defer close(accepting)
-		server.Serve(n.listener)
+		server.Serve(n.listener, n.certificate.config())
 	}()
 	n.teardown.Do(func() {
 		n.listener.Close()
@@ -195,6 +207,6 @@ func (n *node) serve(context.Context) error {
 		endWaits()
 		server.Close()
 	})
-	slog.Info("serving", "url", localURL(n.address))
+	slog.Info("serving", "url", n.url)
 	return nil
 }

@@ -38,7 +38,7 @@ func serveCommand(s *settings) *cobra.Command {
 				return fmt.Errorf("the server cannot run a sandbox: %w", err)
 			}
 			fmt.Fprintf(cmd.OutOrStdout(), "\n# A sandbox on %s says: %s\n# Ctrl-C stops the server. For the E2B SDKs, in another shell:\n", n.driver.Name(), said)
-			if err := printExports(cmd.OutOrStdout(), n.address, n.key); err != nil {
+			if err := printExports(cmd.OutOrStdout(), n.url, n.key); err != nil {
 				return err
 			}
 		}

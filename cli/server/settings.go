@@ -30,6 +30,7 @@ import (
 type settings struct {
 	home, config, guestDir string
 	listen, domain         string
+	tlsCert, tlsKey        string
 	vmm, disk              string
 	firecrackerURL         string
 	RegistryMirror         string
@@ -49,6 +50,8 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.StringVar(&s.guestDir, "guest-dir", "", "`directory` of the guest's kernel and images, which servers may share (default HOME/guest)")
 	f.StringVar(&s.listen, "listen", "127.0.0.1:8000", "`address` of the API and the proxy")
 	f.StringVar(&s.domain, "domain", "", "`host[:port]` that sandboxes' host names end in (default localhost and the listening port)")
+	f.StringVar(&s.tlsCert, "tls-cert", "", "PEM `file` of a certificate for *.DOMAIN and its chain, which makes the port speak TLS")
+	f.StringVar(&s.tlsKey, "tls-key", "", "PEM `file` of that certificate's key")
 	f.StringVar(&s.vmm, "vmm", host.VMMAuto, "`VMM` of new sandboxes: auto, firecracker or qemu")
 	f.StringVar(&s.disk, "disk", storage.FrontendAuto, "`way` to serve disks: auto, ublk or fuse")
 	f.StringVar(&s.firecrackerURL, "firecracker-url", host.DefaultFirecrackerURL, "base `URL` of Firecracker's releases")
@@ -152,6 +155,10 @@ func (s *settings) check() error {
 	switch {
 	case s.domain != "" && !validDomain.MatchString(s.domain):
 		return fmt.Errorf("domain must be a host name with no scheme, and perhaps a port, not %q", s.domain)
+	case (s.tlsCert == "") != (s.tlsKey == ""):
+		return errors.New("tls-cert and tls-key must be set together")
+	case s.tlsCert != "" && s.domain == "":
+		return errors.New("tls-cert needs domain: for a certificate for *.example.com, set it to example.com")
 	case !slices.Contains([]string{host.VMMAuto, host.VMMFirecracker, host.VMMQEMU}, s.vmm):
 		return fmt.Errorf("vmm must be auto, firecracker or qemu, not %q", s.vmm)
 	case !slices.Contains([]string{storage.FrontendAuto, storage.FrontendUblk, storage.FrontendFUSE}, s.disk):

@@ -47,16 +47,18 @@ func TestFilesAsEditorsSaveThem(t *testing.T) {
 
 func TestMistakesAreNamed(t *testing.T) {
 	for file, want := range map[string]string{
-		"\nlisten = 127.0.0.1:80":     "line 2",
-		"lisen = 'x'":                 `"lisen" is not a setting`,
-		"home = '/'":                  `"home" is not a setting`,
-		"[server]\nlisten = ':1'":     `"server" is not a setting`,
-		"base_cpus = 'two'":           `"two" will not do for base-cpus`,
-		"base_cpus = 0":               "base-cpus must be",
-		"listen = '8000'":             "HOST:PORT",
-		"vmm = 'xen'":                 "vmm must be",
-		"dns = ['a.example']":         "dns must hold",
-		"domain = 'http://a.example'": "no scheme",
+		"\nlisten = 127.0.0.1:80":       "line 2",
+		"lisen = 'x'":                   `"lisen" is not a setting`,
+		"home = '/'":                    `"home" is not a setting`,
+		"[server]\nlisten = ':1'":       `"server" is not a setting`,
+		"base_cpus = 'two'":             `"two" will not do for base-cpus`,
+		"base_cpus = 0":                 "base-cpus must be",
+		"listen = '8000'":               "HOST:PORT",
+		"vmm = 'xen'":                   "vmm must be",
+		"dns = ['a.example']":           "dns must hold",
+		"domain = 'http://a.example'":   "no scheme",
+		"tls_key = 'k'":                 "set together",
+		"tls_cert = 'c'\ntls_key = 'k'": "needs domain",
 	} {
 		if _, err := load(t, file, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gives %v, want %q", file, err, want)

@@ -18,7 +18,8 @@ import (
 	"agentenv/envd/api"
 )
 
-// service listens on every address at 8080, and on loopback alone at 8081.
+// service listens on every address at 8080 and 8082, and on loopback alone at
+// 8081. It speaks TLS if it is given a key and a certificate.
 const service = `
 import base64, hashlib, os, threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -46,6 +47,10 @@ class Handler(BaseHTTPRequestHandler):
             while head := self.rfile.read(6):
                 data = bytes(c ^ head[2 + i % 4] for i, c in enumerate(self.rfile.read(head[1] & 127)))
                 self.wfile.write(bytes([head[0], len(data)]) + data.upper())
+            self.wfile.write(b"bye")
+        elif self.path == "/unframed":
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nfirst\n")
+            self.rfile.read()
         elif self.path == "/stream":
             self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\nfirst\n\r\n")
             self.rfile.read()
@@ -57,14 +62,21 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.reply(f"{self.path}\n{self.headers}".lower().encode())
 
-servers = [ThreadingHTTPServer(address, Handler) for address in [("0.0.0.0", 8080), ("127.0.0.1", 8081)]]
+servers = [ThreadingHTTPServer(address, Handler) for address in [("0.0.0.0", 8080), ("127.0.0.1", 8081), ("0.0.0.0", 8082)]]
+if pem := os.environ["PEM"]:
+    import pathlib, ssl
+    pathlib.Path("pem").write_text(pem)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("pem")
+    for server in servers:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
 if os.fork() == 0:
     for server in servers:
         threading.Thread(target=server.serve_forever).start()
 `
 
-func (s *server) createService(network object) box {
-	b := s.create(object{"envVars": object{"SERVICE": service}, "network": network})
+func (s *server) createService(network object, pem string) box {
+	b := s.create(object{"envVars": object{"SERVICE": service, "PEM": pem}, "network": network})
 	b.run(`python -c "$SERVICE" >/dev/null 2>&1`)
 	return b
 }
@@ -76,9 +88,9 @@ func (b box) byHeader(port string) []string {
 }
 
 // openStream returns a reply that has given its first line and will not end.
-func (b box) openStream() (io.Reader, io.Closer) {
+func (b box) openStream(path string) (io.Reader, io.Closer) {
 	t := b.s.t
-	req, err := http.NewRequestWithContext(t.Context(), "GET", b.s.URL+"/stream", nil)
+	req, err := http.NewRequestWithContext(t.Context(), "GET", b.s.URL+path, nil)
 	must(t, err)
 	req.Host = b.host(8080)
 	resp, err := b.s.HTTP.Do(req)
@@ -90,11 +102,27 @@ func (b box) openStream() (io.Reader, io.Closer) {
 	return body, resp.Body
 }
 
+// halfCloser is a TCP or a TLS connection.
+type halfCloser interface {
+	net.Conn
+	CloseWrite() error
+}
+
+func (s *server) dial() halfCloser {
+	scheme, address, _ := strings.Cut(s.URL, "://")
+	dial := new(net.Dialer).DialContext
+	if scheme == "https" {
+		dial = s.HTTP.Transport.(*http.Transport).DialTLSContext
+	}
+	conn, err := dial(s.t.Context(), "tcp", address)
+	must(s.t, err)
+	return conn.(halfCloser)
+}
+
 // sendRaw writes the whole of a request for port 8080 before anything is read.
-func (b box) sendRaw(request string) net.Conn {
-	conn, err := net.Dial("tcp", strings.TrimPrefix(b.s.URL, "http://"))
-	must(b.s.t, err)
-	_, err = io.WriteString(conn, strings.Replace(request, "\r\n", "\r\nHost: "+b.host(8080)+"\r\n", 1))
+func (b box) sendRaw(request string) halfCloser {
+	conn := b.s.dial()
+	_, err := io.WriteString(conn, strings.Replace(request, "\r\n", "\r\nHost: "+b.host(8080)+"\r\n", 1))
 	must(b.s.t, errors.Join(err, conn.SetDeadline(time.Now().Add(5*time.Minute))))
 	return conn
 }
@@ -102,8 +130,41 @@ func (b box) sendRaw(request string) net.Conn {
 func TestProxy(t *testing.T) {
 	slowInLab(t)
 	s := newServer(t)
-	b := s.createService(nil)
+	b := s.createService(nil, "")
+	b.checkRequests()
+	b.checkTunnels()
+	b.checkEndings()
 
+	private := s.createService(object{
+		"allowPublicTraffic": false, "exposeLocalhostPorts": false, "maskRequestHost": "mask.test:${PORT}", "httpsPorts": []int{8082},
+	}, "")
+	const tokenHeader = "E2B-Traffic-Access-Token"
+	s.wantError(403, "private", "GET", "/", "", "Host", private.host(8080))
+	s.wantError(403, "private", "GET", "/", "", "Host", private.host(8080), tokenHeader, b.TrafficToken)
+	s.wantError(502, "port is not open", "GET", "/", "", "Host", private.host(8081), tokenHeader, private.TrafficToken)
+	s.wantError(502, "did not answer in TLS", "GET", "/", "", "Host", private.host(8082), tokenHeader, private.TrafficToken)
+
+	// Each request of a connection is masked.
+	token := tokenHeader + ": " + private.TrafficToken + "\r\n"
+	other := "Host: other\r\nE2b-Sandbox-Port: 8080\r\nE2b-Sandbox-Id: " + private.ID + "\r\nConnection: close\r\n"
+	wantRest(t, private.sendRaw("GET /1 HTTP/1.1\r\n"+token+"\r\nGET /2 HTTP/1.1\r\n"+other+token+"\r\n"),
+		"/1\nhost: mask.test:8080\nx-forwarded-host: "+private.host(8080)+"\n", "/2\nhost: mask.test:8080\nx-forwarded-host: other\n")
+}
+
+// wantRest reads conn to an orderly end, and closes it.
+func wantRest(t *testing.T, conn net.Conn, texts ...string) {
+	t.Helper()
+	defer conn.Close()
+	reply, err := io.ReadAll(conn)
+	for _, want := range texts {
+		if err != nil || !strings.Contains(string(reply), want) {
+			t.Errorf("got %q, %v; want %q in it", reply, err, want)
+		}
+	}
+}
+
+func (b box) checkRequests() {
+	s, t := b.s, b.s.t
 	const path = "/a%2fb//c/../d?e=%20+f"
 	for _, headers := range [][]string{b.byHeader("8080"), {"Host", b.host(8080)}, {"Host", b.host(8081)}} {
 		_, seen := s.send("GET", path, "", append(headers, "X-API-Key", s.Key, api.ControlHeader, "1", "Kept", "yes")...)
@@ -115,6 +176,24 @@ func TestProxy(t *testing.T) {
 	_, sum := s.send("POST", "/", upload, "Host", b.host(8080), "Expect", "100-continue")
 	equal(t, sum, fmt.Sprintf("%x", sha256.Sum256([]byte(upload))))
 
+	for request, want := range map[string]string{
+		"GET /makeshift HTTP/1.1\r\nConnection: close\r\n\r\n":                                   "200 OK\r\nContent-Length: 2\r\n\r\nhi",
+		"PATCH / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n":                           "400 Bad Request",
+		fmt.Sprintf("PUT / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s", len(upload), upload):       "413 Too Large\r\n\r\nno",
+		"GET / HTTP/1.1\r\nAenv-Control: 1\r\nA: 1\r\nA: 2\r\nA: 3\r\nConnection: close\r\n\r\n": "a: 1\na: 2\na: 3\n",
+	} {
+		wantRest(t, b.sendRaw(request), want)
+	}
+
+	s.wantError(502, "port is not open", "POST", "/", upload, "Host", b.host(9))
+	s.wantError(502, "did not answer in HTTP", "GET", "/garbage", "", "Host", b.host(8080))
+	s.wantError(502, "was not found", "GET", "/", "", "Host", "80-nosuch.localhost")
+	s.wantError(400, "port", "GET", "/", "", b.byHeader("65536")...)
+	s.wantError(404, "", "POST", api.RouteInit, "{}", "Host", b.host(api.Port), api.ControlHeader, "1", "X-Access-Token", b.AccessToken)
+}
+
+func (b box) checkTunnels() {
+	s, t := b.s, b.s.t
 	for _, options := range []websocket.DialOptions{
 		{Host: b.host(8080)},
 		{HTTPHeader: http.Header{"E2b-Sandbox-Id": {b.ID}, "E2b-Sandbox-Port": {"8081"}}},
@@ -131,27 +210,15 @@ func TestProxy(t *testing.T) {
 		must(t, socket.CloseNow())
 	}
 
-	for request, want := range map[string]string{
-		"GET /makeshift HTTP/1.1\r\nConnection: close\r\n\r\n":                                   "200 OK\r\nContent-Length: 2\r\n\r\nhi",
-		"PATCH / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n":                           "400 Bad Request",
-		fmt.Sprintf("PUT / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s", len(upload), upload):       "413 Too Large\r\n\r\nno",
-		"GET / HTTP/1.1\r\nAenv-Control: 1\r\nA: 1\r\nA: 2\r\nA: 3\r\nConnection: close\r\n\r\n": "a: 1\na: 2\na: 3\n",
-	} {
-		conn := b.sendRaw(request)
-		if reply, err := io.ReadAll(conn); err != nil || !strings.Contains(string(reply), want) {
-			t.Errorf("%.60q got %q, %v", request, reply, err)
-		}
-		conn.Close()
-	}
+	halfClosed := b.sendRaw("GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: k\r\n\r\n")
+	must(t, halfClosed.CloseWrite())
+	wantRest(t, halfClosed, "101 Switching", "\r\n\r\nbye")
+}
 
-	s.wantError(502, "port is not open", "POST", "/", upload, "Host", b.host(9))
-	s.wantError(502, "did not answer in HTTP", "GET", "/garbage", "", "Host", b.host(8080))
-	s.wantError(502, "was not found", "GET", "/", "", "Host", "80-nosuch.localhost")
-	s.wantError(400, "port", "GET", "/", "", b.byHeader("65536")...)
-	s.wantError(404, "", "POST", api.RouteInit, "{}", "Host", b.host(api.Port), api.ControlHeader, "1", "X-Access-Token", b.AccessToken)
-
-	// The guest hears of a client's departure, and a client of the guest's.
-	_, stream := b.openStream()
+// checkEndings has the guest hear of a client's departure, and a client of the guest's. It kills b.
+func (b box) checkEndings() {
+	t := b.s.t
+	_, stream := b.openStream("/stream")
 	must(t, stream.Close())
 	const awaitDeparture = "timeout 100 sh -c 'until rm left 2>/dev/null; do sleep 0.1; done'"
 	b.run(awaitDeparture)
@@ -161,19 +228,14 @@ func TestProxy(t *testing.T) {
 	b.run(awaitDeparture)
 	for _, end := range []func(){b.pause, b.kill} {
 		b.resume()
-		rest, _ := b.openStream()
+		framed, _ := b.openStream("/stream")
+		unframed, _ := b.openStream("/unframed")
 		end()
-		if _, err := io.ReadAll(rest); err == nil {
-			t.Fatal("a stream that was cut off ended as if it were whole")
+		for _, rest := range []io.Reader{framed, unframed} {
+			if _, err := io.ReadAll(rest); err == nil {
+				t.Fatal("a stream that was cut off ended as if it were whole")
+			}
 		}
 		refused(t, b.health(), 502, "was not found")
 	}
-
-	private := s.createService(object{"allowPublicTraffic": false, "exposeLocalhostPorts": false})
-	const tokenHeader = "E2B-Traffic-Access-Token"
-	s.wantError(403, "private", "GET", "/", "", "Host", private.host(8080))
-	s.wantError(403, "private", "GET", "/", "", "Host", private.host(8080), tokenHeader, b.TrafficToken)
-	s.wantError(502, "port is not open", "GET", "/", "", "Host", private.host(8081), tokenHeader, private.TrafficToken)
-	resp, _ := s.send("GET", "/", "", "Host", private.host(8080), tokenHeader, private.TrafficToken)
-	equal(t, resp.StatusCode, 200)
 }
