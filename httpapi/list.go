@@ -29,6 +29,14 @@ func queryInt(c *fasthttp.RequestCtx, name string, low, high, otherwise int) (in
 	return n, nil
 }
 
+// queryList reads a parameter whose values are joined by commas, or which is repeated.
+func queryList(c *fasthttp.RequestCtx, name string) (values []string) {
+	for _, joined := range c.QueryArgs().PeekMulti(name) {
+		values = append(values, strings.FieldsFunc(string(joined), func(r rune) bool { return r == ',' })...)
+	}
+	return values
+}
+
 // filter chooses sandboxes.
 type filter struct {
 	states       []sandbox.State
@@ -38,14 +46,12 @@ type filter struct {
 }
 
 func parseFilter(c *fasthttp.RequestCtx) (f filter, err error) {
-	for _, value := range c.QueryArgs().PeekMulti("state") {
-		for _, name := range strings.FieldsFunc(string(value), func(r rune) bool { return r == ',' }) {
-			state := sandbox.State(name)
-			if state != sandbox.Running && state != sandbox.Paused && state != sandbox.Lost {
-				return f, invalid("state must be running, paused or lost, not %.40q", name)
-			}
-			f.states = append(f.states, state)
+	for _, name := range queryList(c, "state") {
+		state := sandbox.State(name)
+		if state != sandbox.Running && state != sandbox.Paused && state != sandbox.Lost {
+			return f, invalid("state must be running, paused or lost, not %.40q", name)
 		}
+		f.states = append(f.states, state)
 	}
 	if len(f.states) == 0 { // the SDKs know no other
 		f.states = []sandbox.State{sandbox.Running, sandbox.Paused}
@@ -109,11 +115,24 @@ func (s *server) list(c *fasthttp.RequestCtx) error {
 	if order != "asc" && order != "desc" {
 		return invalid("order must be asc or desc, not %.40q", order)
 	}
-	infos, err := page(c, slices.DeleteFunc(s.Sandboxes.List(), f.rejects), order == "asc", startOf)
-	if err != nil {
+	infos := slices.DeleteFunc(s.Sandboxes.List(), f.rejects)
+	running := countRunning(infos)
+	if infos, err = page(c, infos, order == "asc", startOf); err != nil {
 		return err
 	}
+	if slices.Contains(f.states, sandbox.Running) {
+		c.Response.Header.Set("X-Total-Running", strconv.Itoa(running))
+	}
 	return replyEach(c, infos, s.listedView)
+}
+
+func countRunning(infos []sandbox.Info) (n int) {
+	for _, info := range infos {
+		if info.State == sandbox.Running {
+			n++
+		}
+	}
+	return n
 }
 
 // listRunning is the first form of list, which has no pages and no paused sandboxes.

@@ -3,7 +3,6 @@ package httpapi
 import (
 	"math"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -82,12 +81,4 @@ func (s *server) latestMetrics(c *fasthttp.RequestCtx) error {
 	}
 	asking.Wait()
 	return reply(c, fasthttp.StatusOK, map[string]any{"sandboxes": latest})
-}
-
-// queryList reads a parameter whose values are joined by commas, or which is repeated.
-func queryList(c *fasthttp.RequestCtx, name string) (values []string) {
-	for _, joined := range c.QueryArgs().PeekMulti(name) {
-		values = append(values, strings.FieldsFunc(string(joined), func(r rune) bool { return r == ',' })...)
-	}
-	return values
 }

@@ -3,9 +3,11 @@ package httpapi
 import (
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/valyala/fasthttp"
 
+	"agentenv/envd/api"
 	"agentenv/sandbox"
 )
 
@@ -24,7 +26,7 @@ func ask(h fasthttp.RequestHandler, request, body string, headers ...string) (in
 }
 
 func TestRefusalsNameTheirCause(t *testing.T) {
-	api := New(t.Context(), Config{Sandboxes: &sandbox.Manager{}, Key: "k"})
+	h := New(t.Context(), Config{Sandboxes: &sandbox.Manager{}, Key: "k"})
 	network := func(fields string) string { return `{"templateID":"base","network":{` + fields + `}}` }
 	for _, c := range []struct {
 		status              int
@@ -57,7 +59,7 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 		{404, "sandbox was not found", "GET /sandboxes/mx/logs", ""},
 		{404, "sandbox was not found", "GET /v2/sandboxes/mx/logs", ""},
 	} {
-		if status, body := ask(api, c.request, c.body, "X-API-Key", "k"); status != c.status || !strings.Contains(body, c.text) {
+		if status, body := ask(h, c.request, c.body, "X-API-Key", "k"); status != c.status || !strings.Contains(body, c.text) {
 			t.Errorf("%.60s %.80s: got %d %s, want %d with %q", c.request, c.body, status, body, c.status, c.text)
 		}
 	}
@@ -72,5 +74,43 @@ func TestHostMasks(t *testing.T) {
 		if err := (ingress{MaskRequestHost: mask}).check(); (err == nil) != valid {
 			t.Errorf("%q: got %v, want valid to be %v", mask, err, valid)
 		}
+	}
+}
+
+func TestLogQueries(t *testing.T) {
+	for parameters, want := range map[string]string{
+		"":                                    "a b ab c",
+		"cursor=2":                            "b ab c",
+		"cursor=2&limit=1":                    "b",
+		"limit=0":                             "",
+		"direction=backward&limit=2":          "c ab",
+		"direction=backward&cursor=2":         "b a",
+		"level=warn":                          "ab c",
+		"search=a&direction=backward&limit=1": "ab",
+		"search=A":                            "",
+	} {
+		var entries []sandbox.Entry
+		for i, message := range []string{"a", "b", "ab", "c"} {
+			at := time.UnixMilli(int64(i + 1)).Add(time.Microsecond)
+			entries = append(entries, sandbox.Entry{Event: api.Event{Time: at, Level: sandbox.Levels[i], Message: message}})
+		}
+		var c fasthttp.RequestCtx
+		c.Request.SetRequestURI("/?" + parameters)
+		q, err := parseLogQuery(&c)
+		var got []string
+		for _, entry := range q.choose(entries) {
+			got = append(got, entry.Message)
+		}
+		if err != nil || strings.Join(got, " ") != want {
+			t.Errorf("%s: got %q and %v, want %q", parameters, got, err, want)
+		}
+	}
+}
+
+func TestAGuestsFieldsCannotPassForTheHosts(t *testing.T) {
+	fields := map[string]string{"logger": "host", "level": "x", "message": "x", "timestamp": "x", "pid": "7"}
+	got := viewSandboxLog(sandbox.Entry{Guest: true, Event: api.Event{Level: "info", Message: "ran", Fields: fields}}).line()
+	if want := `{"level":"info","logger":"envd","message":"ran","pid":"7"}`; got != want {
+		t.Errorf("got %s, want %s", got, want)
 	}
 }

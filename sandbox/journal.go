@@ -10,36 +10,61 @@ import (
 )
 
 const (
-	// The host's events and the guest's are bounded apart, so that a guest
-	// cannot push out the record of what was done to it.
-	maxHostBytes    = 64 << 10
-	maxGuestBytes   = api.MaxEventsBytes
-	maxJournalBytes = 64 << 20
+	// The bounds on one sandbox's events.
+	maxHostBytes  = 64 << 10
+	maxGuestBytes = api.MaxEventsBytes
+	// maxShelfBytes bounds all of the host's events, and all of the guests'.
+	maxShelfBytes = 32 << 20
 	// logRetention is how long a log outlives its sandbox.
 	logRetention = time.Hour
 )
 
-// journal holds the sandboxes' logs in memory. When it is full, the log that
-// was used longest ago goes. Its zero value is ready, and mu is a leaf lock.
-type journal struct {
-	mu    sync.Mutex
-	logs  map[string]*eventLog
-	byUse list.List // of *eventLog, stalest first
-	ended list.List // of *eventLog, in the order that they ended
-	bytes int
+// journal holds the sandboxes' logs in memory. The host's events and the guests'
+// are kept apart, so that no guest can push out the record of what was done to
+// it or to another. The zero value is ready.
+type journal struct{ host, guest shelf }
+
+// add logs one of the host's events.
+func (j *journal) add(id string, event api.Event) {
+	j.host.change(id, func(l *eventLog) { l.add(maxHostBytes, event) })
 }
 
+// addGuest takes a guest's latest events, oldest first. Those held from before
+// the first of them stay, since the guest may have forgotten them.
+func (j *journal) addGuest(id string, latest []api.Event) {
+	if len(latest) == 0 {
+		return
+	}
+	j.guest.change(id, func(l *eventLog) {
+		earlier := slices.DeleteFunc(l.events, func(e api.Event) bool { return !e.Time.Before(latest[0].Time) })
+		l.events, l.bytes = nil, 0
+		l.add(maxGuestBytes, append(earlier, latest...)...)
+	})
+}
+
+// end starts the time for which a log outlives its sandbox.
+func (j *journal) end(id string) {
+	j.host.end(id)
+	j.guest.end(id)
+}
+
+// eventLog is one sandbox's latest events from one source.
 type eventLog struct {
-	id          string
-	host, guest events
-	endedAt     time.Time
-	use, end    *list.Element
+	id       string
+	events   []api.Event // oldest first
+	bytes    int
+	endedAt  time.Time
+	use, end *list.Element
 }
 
-// events are the latest from one source, oldest first.
-type events struct {
-	list  []api.Event
-	bytes int
+func (l *eventLog) add(limit int, more ...api.Event) {
+	for _, event := range more {
+		l.events, l.bytes = append(l.events, event), l.bytes+weight(event)
+		for l.bytes > limit {
+			l.bytes -= weight(l.events[0])
+			l.events[0], l.events = api.Event{}, l.events[1:]
+		}
+	}
 }
 
 // weight estimates the memory that an event holds.
@@ -55,90 +80,75 @@ func weight(e api.Event) int {
 	return n
 }
 
-func (e *events) add(limit int, more ...api.Event) {
-	for _, event := range more {
-		e.list, e.bytes = append(e.list, event), e.bytes+weight(event)
-		for e.bytes > limit {
-			e.bytes -= weight(e.list[0])
-			e.list[0], e.list = api.Event{}, e.list[1:]
-		}
-	}
+// shelf is the logs from one source. No other lock is taken under mu.
+type shelf struct {
+	mu    sync.Mutex
+	logs  map[string]*eventLog
+	byUse list.List // of *eventLog, stalest first
+	ended list.List // of *eventLog, in the order that they ended
+	bytes int
 }
 
-// add logs one of the host's events.
-func (j *journal) add(id string, event api.Event) {
-	j.change(id, func(l *eventLog) { l.host.add(maxHostBytes, event) })
-}
-
-// addGuest takes a guest's latest events, oldest first. Those held from before
-// the first of them stay, since the guest may have forgotten them.
-func (j *journal) addGuest(id string, latest []api.Event) {
-	if len(latest) == 0 {
-		return
-	}
-	j.change(id, func(l *eventLog) {
-		earlier := slices.DeleteFunc(l.guest.list, func(e api.Event) bool { return !e.Time.Before(latest[0].Time) })
-		l.guest = events{}
-		l.guest.add(maxGuestBytes, append(earlier, latest...)...)
-	})
-}
-
-// end starts the time for which a log outlives its sandbox.
-func (j *journal) end(id string) {
-	j.change(id, func(l *eventLog) { l.endedAt, l.end = time.Now(), j.ended.PushBack(l) })
-}
-
-func (j *journal) change(id string, change func(*eventLog)) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	l := j.logs[id]
+func (s *shelf) change(id string, change func(*eventLog)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := s.logs[id]
 	if l == nil {
-		if j.logs == nil {
-			j.logs = map[string]*eventLog{}
+		if s.logs == nil {
+			s.logs = map[string]*eventLog{}
 		}
 		l = &eventLog{id: id}
-		j.logs[id], l.use = l, j.byUse.PushBack(l)
+		s.logs[id], l.use = l, s.byUse.PushBack(l)
 	}
-	j.byUse.MoveToBack(l.use)
-	j.bytes -= l.host.bytes + l.guest.bytes
+	s.byUse.MoveToBack(l.use)
+	s.bytes -= l.bytes
 	change(l)
-	j.bytes += l.host.bytes + l.guest.bytes
-	j.trim()
+	s.bytes += l.bytes
+	s.trim()
 }
 
-// read returns copies of a log's two parts, and whether there is such a log.
-func (j *journal) read(id string) (host, guest []api.Event, ok bool) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.trim()
-	l := j.logs[id]
-	if l == nil {
-		return nil, nil, false
+func (s *shelf) end(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if l := s.logs[id]; l != nil {
+		l.endedAt, l.end = time.Now(), s.ended.PushBack(l)
 	}
-	j.byUse.MoveToBack(l.use)
-	return slices.Clone(l.host.list), slices.Clone(l.guest.list), true
+	s.trim()
 }
 
-// trim drops the logs that are past their time, and then makes room, at the
-// cost of ended logs before any other.
-func (j *journal) trim() {
-	for j.ended.Len() > 0 {
-		l := j.ended.Front().Value.(*eventLog)
-		if j.bytes <= maxJournalBytes && time.Since(l.endedAt) < logRetention {
+// read returns a copy of a log.
+func (s *shelf) read(id string) []api.Event {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.trim()
+	l := s.logs[id]
+	if l == nil {
+		return nil
+	}
+	s.byUse.MoveToBack(l.use)
+	return slices.Clone(l.events)
+}
+
+// trim drops the logs that are past their time. If room is needed, ended logs
+// go first, and then those that were used longest ago.
+func (s *shelf) trim() {
+	for s.ended.Len() > 0 {
+		l := s.ended.Front().Value.(*eventLog)
+		if s.bytes <= maxShelfBytes && time.Since(l.endedAt) < logRetention {
 			break
 		}
-		j.drop(l)
+		s.drop(l)
 	}
-	for j.bytes > maxJournalBytes {
-		j.drop(j.byUse.Front().Value.(*eventLog))
+	for s.bytes > maxShelfBytes {
+		s.drop(s.byUse.Front().Value.(*eventLog))
 	}
 }
 
-func (j *journal) drop(l *eventLog) {
-	delete(j.logs, l.id)
-	j.byUse.Remove(l.use)
+func (s *shelf) drop(l *eventLog) {
+	delete(s.logs, l.id)
+	s.byUse.Remove(l.use)
 	if l.end != nil {
-		j.ended.Remove(l.end)
+		s.ended.Remove(l.end)
 	}
-	j.bytes -= l.host.bytes + l.guest.bytes
+	s.bytes -= l.bytes
 }

@@ -31,8 +31,8 @@ func (m *Manager) Logs(ctx context.Context, id string) ([]Entry, error) {
 	if err == nil {
 		m.hear(ctx, s)
 	}
-	host, guest, ok := m.journal.read(id)
-	if !ok {
+	host, guest := m.journal.host.read(id), m.journal.guest.read(id)
+	if len(host) == 0 && err != nil {
 		return nil, err
 	}
 	entries := make([]Entry, 0, len(host)+len(guest))

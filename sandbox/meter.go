@@ -16,8 +16,10 @@ const (
 	// watchTime is how long a guest goes on being sampled after it was asked about.
 	watchTime  = 5 * time.Minute
 	maxSamples = 360
-	// A request takes a new sample unless the last attempt is more recent than this.
+	// freshness is how soon after one attempt there can be another.
 	freshness = time.Second
+	// cpuWindow is what CPU use is measured over when there is no recent sample to measure from.
+	cpuWindow = 250 * time.Millisecond
 )
 
 // Sample is what a guest used at a time, by the host's clock.
@@ -90,6 +92,11 @@ func (t *meter) sample(ask probe) bool {
 		return true
 	}
 	usage, err := ask()
+	// That average may reach back to the template's boot.
+	if err == nil && !t.recent() {
+		time.Sleep(cpuWindow)
+		usage, err = ask()
+	}
 	if errors.Is(err, machine.ErrStopped) {
 		return false
 	}
@@ -97,6 +104,10 @@ func (t *meter) sample(ask probe) bool {
 		t.add(Sample{t.tried.UTC(), usage})
 	}
 	return true
+}
+
+func (t *meter) recent() bool {
+	return len(t.samples) > 0 && time.Since(t.samples[len(t.samples)-1].Time) < 2*sampleInterval
 }
 
 func (t *meter) add(sample Sample) {
