@@ -34,13 +34,13 @@ func digest(body string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(
 // caller is one connection to a server that has only digestAPI.
 type caller struct {
 	socket
-	t       *testing.T
+	t       testing.TB
 	replies *bufio.Reader
 }
 
 func call(t *testing.T) caller { return callPort(t, nil) }
 
-func callPort(t *testing.T, config *tls.Config) caller {
+func callPort(t testing.TB, config *tls.Config) caller {
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	must(t, err)
 	s := New(nil, digestAPI, "key")
@@ -122,4 +122,20 @@ func TestUnreadUploadIsNotTakenForRequests(t *testing.T) {
 			t.Fatalf("then came %q, %v", more, err)
 		}
 	}
+}
+
+// Its allocations for each MiB show that memory does not grow with an upload.
+func BenchmarkUpload(b *testing.B) {
+	c := callPort(b, nil)
+	chunk := fmt.Appendf(nil, "%x\r\n%s\r\n", 1<<20, large[:1<<20])
+	b.SetBytes(1 << 20)
+	b.ReportAllocs()
+	c.say(put + "Transfer-Encoding: chunked\r\n\r\n")
+	for b.Loop() {
+		if _, err := c.Write(chunk); err != nil {
+			b.Fatal(err)
+		}
+	}
+	c.say("0\r\n\r\n")
+	c.expect(200, "", false)
 }

@@ -37,7 +37,7 @@ func GuestDir(t *testing.T) string {
 }
 
 // Must ends the test if err is not nil.
-func Must(t *testing.T, err error) {
+func Must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
