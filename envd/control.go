@@ -28,22 +28,52 @@ func (s *Server) control(r *http.Request) http.HandlerFunc {
 		return acknowledge(func(http.ResponseWriter, *http.Request) error { return s.machine.Sync() })
 	case api.RouteDial:
 		return dial
+	case api.RouteEvents:
+		return func(w http.ResponseWriter, _ *http.Request) { wire.Reply(w, http.StatusOK, s.events.Latest()) }
+	case api.RouteApply:
+		return takingTar(acknowledge(s.apply))
+	case api.RouteAdapt:
+		return acknowledge(s.adapt)
+	case api.RouteFreeze:
+		return s.withRoot(s.freeze)
+	case api.RouteCopy:
+		return takingTar(s.withRoot(acknowledge(s.copy)))
+	case api.RouteExport:
+		return s.withRoot(s.export)
+	case api.RouteUser:
+		return s.withRoot(acknowledge(s.addUser))
+	case api.RouteWorkdir:
+		return s.withRoot(acknowledge(s.makeWorkdir))
 	}
 	return nil
 }
 
-// acknowledge answers 204 if do succeeds. Only a bad request is the host's
-// fault: a missing file must not read as a missing route.
+// acknowledge answers 204 if do succeeds.
 func acknowledge(do func(http.ResponseWriter, *http.Request) error) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		switch err := do(w, r); {
-		case err == nil:
-			w.WriteHeader(http.StatusNoContent)
-		case connect.CodeOf(err) == connect.CodeInvalidArgument:
-			wire.Fail(w, err)
-		default:
-			wire.Refuse(w, http.StatusInternalServerError, err.Error())
+		if err := do(w, r); err != nil {
+			failControl(w, err)
+			return
 		}
+		w.WriteHeader(http.StatusNoContent)
+	}
+}
+
+// failControl tells apart only a bad request and a full disk: a missing file
+// must not read as a missing route.
+func failControl(w http.ResponseWriter, err error) {
+	switch connect.CodeOf(err) {
+	case connect.CodeInvalidArgument, connect.CodeResourceExhausted:
+		wire.Fail(w, err)
+	default:
+		wire.Refuse(w, http.StatusInternalServerError, err.Error())
+	}
+}
+
+// warn records a failure that no answer reports.
+func (s *Server) warn(what string, err error) {
+	if err != nil {
+		s.events.Add("warn", what, "error", err.Error())
 	}
 }
 
@@ -51,6 +81,7 @@ func (s *Server) mountRoot(http.ResponseWriter, *http.Request) error {
 	if err := s.machine.MountRoot(); err != nil {
 		return err
 	}
+	s.warn("the default user or directory could not be made", s.makeDefaults())
 	s.rooted.Store(true)
 	return nil
 }
@@ -73,6 +104,7 @@ func (s *Server) init(w http.ResponseWriter, r *http.Request) error {
 		return fmt.Errorf("reseed: %w", err)
 	}
 	s.identity.Apply(&init)
+	s.events.BelongTo(init.SandboxID)
 	s.conns.abortBefore(hostConnOf(r))
 	return nil
 }

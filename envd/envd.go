@@ -15,10 +15,12 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"time"
 
+	"agentenv/envd/events"
 	"agentenv/envd/identity"
 	"agentenv/envd/wire"
 )
@@ -29,6 +31,10 @@ type Machine interface {
 	SetClock(time.Time) error
 	Reseed(entropy []byte) error
 	Sync() error
+	// WithDisk has the disk mounted on dir while use runs. It comes before MountRoot.
+	WithDisk(use func(dir string) error) error
+	Freeze() (thaw func() error, err error)
+	DropCaches() error
 }
 
 // Config says where a Server runs.
@@ -38,8 +44,8 @@ type Config struct {
 	Listen string
 	// Host is the source address of the host's connections.
 	Host netip.Addr
-	// Etc is the directory that holds passwd and group.
-	Etc string
+	// Root is where the disk is after MountRoot.
+	Root string
 	// ToolsPath lists the directories that stand in when an image has no shell.
 	ToolsPath []string
 }
@@ -52,7 +58,11 @@ type Server struct {
 	listener hostListener
 	conns    hostConns
 	http     http.Server
+	events   events.Log
+	root     string
 	rooted   atomic.Bool
+	// freezing is held while the disk is frozen.
+	freezing chan struct{}
 }
 
 // Listen returns a Server whose port is open. From here on it reaps every child
@@ -64,7 +74,8 @@ func Listen(cfg Config) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{machine: cfg.Machine, identity: identity.NewStore(cfg.Etc), routes: http.NewServeMux()}
+	s := &Server{machine: cfg.Machine, root: cfg.Root, routes: http.NewServeMux(), freezing: make(chan struct{}, 1)}
+	s.identity = identity.NewStore(filepath.Join(cfg.Root, "etc"))
 	s.conns.open = map[*hostConn]struct{}{}
 	s.listener = hostListener{TCPListener: l.(*net.TCPListener), host: cfg.Host, conns: &s.conns}
 	s.http.Handler, s.http.ConnContext = http.HandlerFunc(s.dispatch), connContext
@@ -95,10 +106,8 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) {
 	case r.URL.Path == "/health" && (r.Method == http.MethodGet || r.Method == http.MethodHead):
 		w.Header().Set("Cache-Control", "no-store")
 		w.WriteHeader(http.StatusNoContent)
-	case !s.rooted.Load():
-		wire.Refuse(w, http.StatusServiceUnavailable, "the guest has no root disk yet")
 	default:
-		s.routes.ServeHTTP(w, r)
+		s.withRoot(s.routes.ServeHTTP)(w, r)
 	}
 }
 

@@ -2,6 +2,7 @@ package envd_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -36,6 +37,8 @@ type machine struct {
 	mu    sync.Mutex
 	calls []string
 	fail  error
+	// disk is what WithDisk mounts.
+	disk string
 }
 
 func (m *machine) record(format string, args ...any) error {
@@ -50,25 +53,35 @@ func (m *machine) SetClock(t time.Time) error { return m.record("clock %d", t.Un
 func (m *machine) Reseed(b []byte) error      { return m.record("reseed %s", b) }
 func (m *machine) Sync() error                { return m.record("sync") }
 
+func (m *machine) DropCaches() error { return m.record("drop") }
+
+func (m *machine) WithDisk(use func(string) error) error {
+	return cmp.Or(m.record("mount"), use(m.disk), m.record("unmount"))
+}
+
+func (m *machine) Freeze() (func() error, error) {
+	return func() error { return m.record("thaw") }, m.record("freeze")
+}
+
 // guest is a daemon on loopback, with clients. Its accounts are root and user.
 type guest struct {
 	*testing.T
-	machine                     *machine
-	addr, url, home, etc, tools string
-	http                        *http.Client
-	process                     processpb.ProcessClient
-	fs                          filesystempb.FilesystemClient
+	machine                           *machine
+	addr, url, root, home, etc, tools string
+	http                              *http.Client
+	process                           processpb.ProcessClient
+	fs                                filesystempb.FilesystemClient
 }
 
 // blankGuest has neither root disk nor identity.
 func blankGuest(t *testing.T) *guest {
 	dir := t.TempDir()
-	g := &guest{T: t, machine: &machine{}, home: dir + "/home", etc: dir + "/etc", tools: dir + "/tools"}
+	g := &guest{T: t, machine: &machine{disk: t.TempDir()}, root: dir, home: dir + "/home", etc: dir + "/etc", tools: dir + "/tools"}
 	check(t, errors.Join(os.Chmod(filepath.Dir(dir), 0o755), os.Chmod(dir, 0o755), os.Mkdir(g.home, 0o755), os.Chown(g.home, 1234, 2345)))
 	g.put(g.etc+"/passwd", "# accounts\nbroken\nroot:x:0:0::"+dir+":/bin/sh\nuser:x:1234:2345::"+g.home+":/bin/sh\n")
 	g.put(g.etc+"/group", "root:x:0:\nstaff:x:2345:\nextra:x:77:other,user\nnear:x:78:username\n")
 	server, err := envd.Listen(envd.Config{
-		Machine: g.machine, Listen: "127.0.0.1:0", Host: netip.MustParseAddr("127.0.0.1"), Etc: g.etc, ToolsPath: []string{g.tools},
+		Machine: g.machine, Listen: "127.0.0.1:0", Host: netip.MustParseAddr("127.0.0.1"), Root: dir, ToolsPath: []string{g.tools},
 	})
 	check(t, err)
 	served := make(chan error)

@@ -20,7 +20,7 @@ func (s *Server) addRoutes(toolsPath []string) {
 	// Replies are never compressed: that costs a guest more than it saves.
 	rpc := connect.WithHandlerOptions(connect.WithReadMaxBytes(maxMessage), connect.WithCompressMinBytes(math.MaxInt))
 	fs := files.New(s.identity)
-	s.addRPC(process.New(s.identity, toolsPath).Handler(rpc))
+	s.addRPC(process.New(s.identity, &s.events, toolsPath).Handler(rpc))
 	s.addRPC(filesystempb.NewFilesystemHandler(fs, rpc))
 	s.addPlain("POST /files/compose", fs.Compose)
 	s.addPlain("GET /metrics", new(meter).ServeHTTP)

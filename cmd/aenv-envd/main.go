@@ -1,5 +1,5 @@
 // Command aenv-envd is a guest's init and daemon. It runs as /init in the
-// initramfs, so it must be built static.
+// initramfs, so it must be built static. Under the name sudo it stands in for that.
 //
 // A guest's CPUs never change, so the runtime is told not to look for that.
 //
@@ -10,14 +10,24 @@ package main
 import (
 	"fmt"
 	"log"
+	"os"
+	"path/filepath"
 
 	"agentenv/envd"
 	"agentenv/envd/api"
 	"agentenv/envd/boot"
+	"agentenv/envd/standin"
 )
 
 func main() {
 	log.SetFlags(0)
+	if os.Getpid() != 1 && filepath.Base(os.Args[0]) == "sudo" {
+		log.SetPrefix("sudo: ")
+		if err := standin.Sudo(os.Args[1:]); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	log.SetPrefix("envd: ")
 	log.Fatal(run())
 }
@@ -32,7 +42,7 @@ func run() error {
 		Machine:   machine,
 		Listen:    fmt.Sprintf(":%d", api.Port),
 		Host:      api.GatewayAddr,
-		Etc:       "/etc",
+		Root:      "/",
 		ToolsPath: boot.ToolsPath(),
 	})
 	if err != nil {

@@ -24,23 +24,18 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/envd/api"
-)
-
-const (
-	toolsDir   = "/run/aenv/tools"
-	appletsDir = "/run/aenv/bin"
-	hostname   = "aenv"
+	"agentenv/envd/standin"
 )
 
 // ToolsPath lists the directories that hold the static bash and busybox's applets.
-func ToolsPath() []string { return []string{filepath.Join(toolsDir, api.ToolsBin), appletsDir} }
+func ToolsPath() []string { return []string{filepath.Dir(standin.Bash), standin.AppletsDir} }
 
 // Machine is the guest's kernel and disks.
 type Machine struct {
 	rootDisk string
-	// random stays open, so that a reseed works whatever users do to /dev.
-	random int
-	root   struct {
+	// These stay open, so that they work whatever users do to /dev and /proc.
+	random, dropCaches int
+	root               struct {
 		sync.Mutex
 		// entered is set at the point of no return, and err is what came of it.
 		entered bool
@@ -66,7 +61,8 @@ func Start() (*Machine, error) {
 		{"set limits", setLimits},
 		{"set up the network", setUpNetwork},
 		{"attach the disks", m.attachDisks},
-		{"open the random device", m.openRandom},
+		{"supply the stand-ins", supplyStandIns},
+		{"open the kernel's controls", m.openControls},
 		{"free the initramfs", freeInitramfs},
 	} {
 		if err := step.run(); err != nil {
@@ -121,16 +117,27 @@ func sysctl(name, value string) error {
 	return os.WriteFile("/proc/sys/"+name, []byte(value), 0)
 }
 
-func (m *Machine) openRandom() (err error) {
-	m.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0)
+func (m *Machine) openControls() (err error) {
+	if m.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
+		m.dropCaches, err = unix.Open("/proc/sys/vm/drop_caches", unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	}
 	return err
 }
 
-// freeInitramfs removes the files that the kernel unpacked. It keeps the pages
-// of the running program.
-func freeInitramfs() error {
-	return errors.Join(os.RemoveAll("/"+api.InitramfsModules), os.RemoveAll("/init"))
+// supplyStandIns shows this very program as sudo, which so takes no more memory.
+// Its mount is the only one under /run that honours setuid.
+func supplyStandIns() error {
+	return errors.Join(
+		standin.WriteReadyTools(api.ReadyTools, standin.Bash),
+		os.Chmod("/init", os.ModeSetuid|0o755),
+		os.WriteFile(standin.SudoPath, nil, 0o755),
+		bindFile("/init", standin.SudoPath),
+		os.NewSyscallError("remount sudo", unix.Mount("", standin.SudoPath, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, "")),
+	)
 }
+
+// freeInitramfs removes the modules that the kernel unpacked.
+func freeInitramfs() error { return os.RemoveAll("/" + api.InitramfsModules) }
 
 // SetClock sets the wall clock. Go's timers use the monotonic clock and do not move.
 func (*Machine) SetClock(now time.Time) error {
@@ -150,15 +157,4 @@ func (m *Machine) Reseed(entropy []byte) error {
 		return os.NewSyscallError("RNDADDENTROPY", errno)
 	}
 	return os.NewSyscallError("RNDRESEEDCRNG", unix.IoctlSetInt(m.random, unix.RNDRESEEDCRNG, 0))
-}
-
-// Sync writes back the root filesystem. Unlike sync(2) it reports a failed
-// write, and a user's hung FUSE mount cannot stall it.
-func (*Machine) Sync() error {
-	root, err := os.Open("/")
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	return os.NewSyscallError("syncfs", unix.Syncfs(int(root.Fd())))
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/envd/api"
+	"agentenv/envd/standin"
 )
 
 func mount(source, target, fstype string, flags uintptr, options string) error {
@@ -113,20 +114,20 @@ func (m *Machine) attachDisks() error {
 }
 
 func mountTools(disk string) error {
-	if err := mount(disk, toolsDir, "ext4", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV, ""); err != nil {
+	if err := mount(disk, standin.ToolsDir, "ext4", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV, ""); err != nil {
 		return err
 	}
-	busybox := filepath.Join(toolsDir, api.ToolsBin, "busybox")
-	if err := os.Mkdir(appletsDir, 0o755); err != nil {
+	busybox := filepath.Join(standin.ToolsDir, api.ToolsBin, "busybox")
+	if err := os.Mkdir(standin.AppletsDir, 0o755); err != nil {
 		return err
 	}
-	if out, err := exec.Command(busybox, "--install", "-s", appletsDir).CombinedOutput(); err != nil {
+	if out, err := exec.Command(busybox, "--install", "-s", standin.AppletsDir).CombinedOutput(); err != nil {
 		log.Printf("link busybox's applets: %v: %s", err, out)
 	}
 	// modprobe looks only in /lib/modules. With the tools drive as its root,
 	// the kernel gets its modules whatever the image holds.
 	const helper = "/run/aenv/modprobe"
-	script := fmt.Sprintf("#!%s sh\nexec %[1]s chroot %s /%s/modprobe \"$@\"\n", busybox, toolsDir, api.ToolsBin)
+	script := fmt.Sprintf("#!%s sh\nexec %[1]s chroot %s /%s/modprobe \"$@\"\n", busybox, standin.ToolsDir, api.ToolsBin)
 	if err := os.WriteFile(helper, []byte(script), 0o755); err != nil {
 		return err
 	}

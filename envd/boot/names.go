@@ -2,67 +2,62 @@ package boot
 
 import (
 	"errors"
-	"io/fs"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"agentenv/envd/api"
+	"agentenv/envd/rootfs"
 )
 
-// configureNames makes name resolution work. It writes nothing to a disk that
-// has been through it before.
-func configureNames(etc string) error {
-	if err := os.MkdirAll(etc, 0o755); err != nil {
+// namesDir holds the files that are shown in place of the image's.
+const namesDir = "/run/aenv/etc"
+
+// configureNames makes name resolution work, and keeps the files that it shows
+// in place of etc's in shown. It writes nothing to a disk that has been through it before.
+func configureNames(etc, shown string) error {
+	if err := errors.Join(os.MkdirAll(etc, 0o755), os.MkdirAll(shown, 0o755)); err != nil {
 		return err
 	}
-	return errors.Join(completeHosts(filepath.Join(etc, "hosts")), pointResolver(filepath.Join(etc, "resolv.conf")))
+	return errors.Join(
+		rootfs.CompleteHosts(filepath.Join(etc, "hosts")),
+		showLine(etc, shown, "resolv.conf", "nameserver "+api.GatewayAddr.String()),
+		showLine(etc, shown, "hostname", rootfs.Hostname),
+	)
 }
 
-// completeHosts appends the names that the file lacks.
-func completeHosts(path string) error {
-	old, err := os.ReadFile(path)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+// showLine mounts a file that holds line over etc's file name, unless that has
+// the line. If it is a link, as to the file of a resolver that does not run
+// here, the mount covers the link itself.
+func showLine(etc, shown, name, line string) error {
+	ours, theirs := filepath.Join(shown, name), filepath.Join(etc, name)
+	if old, err := os.ReadFile(theirs); err == nil && slices.Contains(strings.Split(string(old), "\n"), line) {
+		return nil
 	}
-	var names []string
-	for line := range strings.Lines(string(old)) {
-		line, _, _ = strings.Cut(line, "#")
-		if fields := strings.Fields(line); len(fields) > 1 {
-			names = append(names, fields[1:]...)
+	if _, err := os.Lstat(theirs); err != nil {
+		if err := os.WriteFile(theirs, nil, 0o644); err != nil {
+			return err
 		}
 	}
-	var missing string
-	if !slices.Contains(names, "localhost") {
-		missing += "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
-	}
-	if !slices.Contains(names, hostname) {
-		missing += "127.0.1.1\t" + hostname + "\n"
-	}
-	if missing == "" {
-		return nil
-	}
-	if len(old) > 0 && old[len(old)-1] != '\n' {
-		missing = "\n" + missing
-	}
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
-	if err != nil {
+	if err := os.WriteFile(ours, []byte(line+"\n"), 0o644); err != nil {
 		return err
 	}
-	_, err = f.WriteString(missing)
-	return errors.Join(err, f.Close())
+	return bindFile(ours, theirs)
 }
 
-// pointResolver replaces a resolv.conf that does not name the gateway. It is
-// often a symlink to the file of a resolver that does not run here.
-func pointResolver(path string) error {
-	want := "nameserver " + api.GatewayAddr.String()
-	if old, err := os.ReadFile(path); err == nil && slices.Contains(strings.Split(string(old), "\n"), want) {
-		return nil
+// bindFile differs from mount(2) in not following a link at to.
+func bindFile(from, to string) error {
+	tree, err := unix.OpenTree(unix.AT_FDCWD, from, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err == nil {
+		defer unix.Close(tree)
+		err = unix.MoveMount(tree, "", unix.AT_FDCWD, to, unix.MOVE_MOUNT_F_EMPTY_PATH)
 	}
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	if err != nil {
+		return fmt.Errorf("mount %s on %s: %w", from, to, err)
 	}
-	return os.WriteFile(path, []byte(want+"\n"), 0o644)
+	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/envd/api"
+	"agentenv/envd/rootfs"
 )
 
 // nicName is what the kernel calls its first NIC. No udev runs to rename it.
@@ -32,7 +33,7 @@ func setUpNetwork() error {
 	index, gateway := nic.Attrs().Index, net.IP(api.GatewayAddr.AsSlice())
 	addr := &net.IPNet{IP: api.GuestAddr.Addr().AsSlice(), Mask: net.CIDRMask(api.GuestAddr.Bits(), 32)}
 	return errors.Join(
-		unix.Sethostname([]byte(hostname)),
+		unix.Sethostname([]byte(rootfs.Hostname)),
 		netlink.LinkSetUp(lo),
 		netlink.LinkSetHardwareAddr(nic, api.GuestMAC),
 		netlink.AddrAdd(nic, &netlink.Addr{IPNet: addr}),

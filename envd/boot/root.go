@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/envd/api"
+	"agentenv/envd/standin"
 )
 
 const newRoot = "/disk"
@@ -24,12 +25,7 @@ func (m *Machine) MountRoot() error {
 	if m.root.entered {
 		return m.root.err
 	}
-	if err := dropCachedBlocks(m.rootDisk); err != nil {
-		return err
-	}
-	// The options stop ext4 from zeroing inode tables and reading every block
-	// bitmap in the background, which each restored guest would repeat.
-	if err := mount(m.rootDisk, newRoot, "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"); err != nil {
+	if err := m.mountDisk(quietOptions); err != nil {
 		return err
 	}
 	m.root.entered = true
@@ -37,7 +33,7 @@ func (m *Machine) MountRoot() error {
 	if m.root.err = switchRoot(); m.root.err != nil {
 		return m.root.err
 	}
-	warn(errors.Join(sharedDir("/tmp"), showModules(), configureNames("/etc")))
+	warn(errors.Join(sharedDir("/tmp"), showModules(), configureNames("/etc", namesDir)))
 	return nil
 }
 
@@ -46,16 +42,6 @@ func warn(err error) {
 	if err != nil {
 		log.Printf("prepare the root disk: %v", err)
 	}
-}
-
-// dropCachedBlocks forgets the zeros that the kernel read from the blank disk.
-func dropCachedBlocks(disk string) error {
-	f, err := os.Open(disk)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	return os.NewSyscallError("BLKFLSBUF", unix.IoctlSetInt(int(f.Fd()), unix.BLKFLSBUF, 0))
 }
 
 // switchRoot enters newRoot and takes the kernel's filesystems along. They are
@@ -127,5 +113,5 @@ func showModules() error {
 		return os.NewSyscallError("uname", err)
 	}
 	release := unix.ByteSliceToString(uts.Release[:])
-	return mount(filepath.Join(toolsDir, api.ToolsModules, release), "/lib/modules/"+release, "", unix.MS_BIND, "")
+	return mount(filepath.Join(standin.ToolsDir, api.ToolsModules, release), "/lib/modules/"+release, "", unix.MS_BIND, "")
 }

@@ -34,17 +34,20 @@ type Accounts struct {
 	groups []group
 }
 
-// Accounts reads the guest's accounts. root exists even on an empty disk.
-func (s *Store) Accounts() (*Accounts, error) {
+// Accounts reads the guest's accounts.
+func (s *Store) Accounts() (*Accounts, error) { return ReadAccounts(s.etc) }
+
+// ReadAccounts reads passwd and group in etc. root exists even on an empty disk.
+func ReadAccounts(etc string) (*Accounts, error) {
 	a := &Accounts{}
 	err := errors.Join(
-		readTable(filepath.Join(s.etc, "passwd"), 6, func(f []string) {
+		readTable(filepath.Join(etc, "passwd"), 6, func(f []string) {
 			uid, uidOK := parseID(f[2])
 			if gid, gidOK := parseID(f[3]); uidOK && gidOK {
 				a.users = append(a.users, User{Name: f[0], UID: uid, GID: gid, Home: filepath.Join("/", f[5])})
 			}
 		}),
-		readTable(filepath.Join(s.etc, "group"), 4, func(f []string) {
+		readTable(filepath.Join(etc, "group"), 4, func(f []string) {
 			if gid, ok := parseID(f[2]); ok {
 				a.groups = append(a.groups, group{name: f[0], gid: gid, members: f[3]})
 			}
@@ -78,13 +81,13 @@ func parseID(s string) (uint32, bool) {
 	return uint32(id), err == nil && id != 1<<32-1
 }
 
-// find takes what an image's USER may be: a name or number, and perhaps a colon
+// Find takes what an image's USER may be: a name or number, and perhaps a colon
 // and a group's name or number. A number needs no account.
-func (a *Accounts) find(spec string) (User, bool) {
+func (a *Accounts) Find(spec string) (User, bool) {
 	name, groupName, hasGroup := strings.Cut(spec, ":")
 	user, ok := a.findUser(name)
 	if ok && hasGroup {
-		user.GID, ok = a.findGroup(groupName)
+		user.GID, ok = a.FindGroup(groupName)
 	}
 	user.Groups = []uint32{user.GID}
 	for _, g := range a.groups {
@@ -105,13 +108,23 @@ func (a *Accounts) findUser(name string) (User, bool) {
 	return User{Name: name, UID: uid, Home: "/"}, numeric
 }
 
-func (a *Accounts) findGroup(name string) (uint32, bool) {
+// FindGroup takes a group's name, or any number.
+func (a *Accounts) FindGroup(name string) (uint32, bool) {
 	for _, g := range a.groups {
 		if g.name == name {
 			return g.gid, true
 		}
 	}
 	return parseID(name)
+}
+
+// FreeID returns the first number from id on that no user and no group has.
+func (a *Accounts) FreeID(id uint32) uint32 {
+	for slices.ContainsFunc(a.users, func(u User) bool { return u.UID == id || u.GID == id }) ||
+		slices.ContainsFunc(a.groups, func(g group) bool { return g.gid == id }) {
+		id++
+	}
+	return id
 }
 
 // UserName returns the name of uid, or else its number.

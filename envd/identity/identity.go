@@ -78,6 +78,13 @@ func (s *Store) Env() map[string]string {
 	return maps.Clone(s.state.env)
 }
 
+// DefaultUser is who a request acts as if it names nobody.
+func (s *Store) DefaultUser() string {
+	s.state.RLock()
+	defer s.state.RUnlock()
+	return s.state.user
+}
+
 func (s *Store) token() string {
 	s.state.RLock()
 	defer s.state.RUnlock()
@@ -139,7 +146,7 @@ func (s *Store) Caller(name string) (*Caller, error) {
 	if err != nil {
 		return nil, err
 	}
-	user, ok := accounts.find(name)
+	user, ok := accounts.Find(name)
 	if !ok {
 		return nil, wire.Errorf(connect.CodeUnauthenticated, "invalid username: '%s'", name)
 	}

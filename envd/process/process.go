@@ -33,6 +33,8 @@ type process struct {
 	info  *processpb.ProcessInfo // never changes
 	child *child
 	stdio *stdio
+	// endsAlone is set if children that hold the output are not waited for.
+	endsAlone bool
 	// signalled is closed once somebody has asked the process to end.
 	signalled     chan struct{}
 	markSignalled func()
@@ -125,7 +127,7 @@ func (p *process) run(deadline time.Time, retire func(end *processpb.ProcessEven
 
 // relayOutput returns once the process has exited and its output is published.
 // Children that hold its pipes are waited for, since `cmd > >(tee log)` writes
-// after the shell has gone, but not if it was signalled or had a terminal.
+// after the shell has gone, but not if it was signalled or ends alone.
 func (p *process) relayOutput() {
 	drained := make(chan struct{})
 	go func() {
@@ -137,7 +139,7 @@ func (p *process) relayOutput() {
 		pumps.Wait()
 	}()
 	<-p.child.exited
-	if p.stdio.terminal == nil {
+	if !p.endsAlone {
 		select {
 		case <-drained:
 			return

@@ -3,11 +3,15 @@ package process
 import (
 	"context"
 	"net/http"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
 	"connectrpc.com/connect"
 
+	"agentenv/envd/api"
+	"agentenv/envd/events"
 	"agentenv/envd/identity"
 	"agentenv/envd/proto/processpb"
 	"agentenv/envd/wire"
@@ -16,6 +20,7 @@ import (
 // Service implements process.Process.
 type Service struct {
 	identity  *identity.Store
+	events    *events.Log
 	toolsPath []string
 	reaper    *reaper
 	table     table
@@ -23,8 +28,8 @@ type Service struct {
 
 // New returns the service, and starts reaping this program's children.
 // toolsPath lists the directories that stand in when an image has no shell.
-func New(id *identity.Store, toolsPath []string) *Service {
-	return &Service{identity: id, toolsPath: toolsPath, reaper: theReaper()}
+func New(id *identity.Store, log *events.Log, toolsPath []string) *Service {
+	return &Service{identity: id, events: log, toolsPath: toolsPath, reaper: theReaper()}
 }
 
 type controllerKey struct{}
@@ -49,19 +54,40 @@ func (s *Service) Start(ctx context.Context, req *connect.Request[processpb.Star
 	if err != nil {
 		return err
 	}
+	command := commandLine(req.Msg.GetProcess())
 	p, err := s.spawn(req.Msg, caller)
 	if err != nil {
+		s.events.Add("error", "process did not start", "command", command, "user", caller.Name, "error", err.Error())
 		return err
 	}
+	p.endsAlone = p.stdio.terminal != nil || req.Header().Values(api.EndWithProcessHeader) != nil
+	pid := strconv.Itoa(p.child.pid)
+	s.events.Add("info", "process started", "command", command, "pid", pid, "user", caller.Name)
 	ctx, leave := context.WithCancel(ctx)
 	defer leave()
 	l := p.listen(ctx)
 	s.table.add(p)
 	deadline, _ := ctx.Deadline()
-	go p.run(deadline, func(end *processpb.ProcessEvent) { s.table.retire(p, end) })
+	go p.run(deadline, func(end *processpb.ProcessEvent) {
+		s.table.retire(p, end)
+		s.recordEnd(command, pid, end.GetEnd())
+	})
 	return p.stream(ctx, l, wire.KeepaliveInterval(req.Header()), func(e *processpb.ProcessEvent) error {
 		return stream.Send(&processpb.StartResponse{Event: e})
 	})
+}
+
+// commandLine leaves out the environment, which is where secrets are.
+func commandLine(config *processpb.ProcessConfig) string {
+	return strings.Join(append([]string{config.GetCmd()}, config.GetArgs()...), " ")
+}
+
+func (s *Service) recordEnd(command, pid string, end *processpb.ProcessEvent_EndEvent) {
+	level := "info"
+	if !end.Exited {
+		level = "warn"
+	}
+	s.events.Add(level, "process ended", "command", command, "pid", pid, "exit", strconv.Itoa(int(end.ExitCode)), "status", end.Status)
 }
 
 // Connect streams a process's events from now on.

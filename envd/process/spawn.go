@@ -15,6 +15,7 @@ import (
 	"agentenv/envd/api"
 	"agentenv/envd/identity"
 	"agentenv/envd/proto/processpb"
+	"agentenv/envd/standin"
 	"agentenv/envd/wire"
 )
 
@@ -37,9 +38,13 @@ func (s *Service) spawn(req *processpb.StartRequest, caller *identity.Caller) (*
 	env := map[string]string{"PATH": api.DefaultPath, "HOME": caller.Home, "USER": caller.Name, "LOGNAME": caller.Name}
 	maps.Copy(env, s.identity.Env())
 	maps.Copy(env, config.Envs)
+	s.completePath(env)
 	path, err := s.findProgram(config.Cmd, env)
 	if err != nil {
 		return nil, err
+	}
+	if _, err := os.Stat(standin.PathScript); err == nil {
+		env[standin.PathVariable] = env["PATH"]
 	}
 	stdio, err := openStdio(req, &caller.User)
 	if err != nil {
@@ -89,13 +94,13 @@ func workingDir(caller *identity.Caller, cwd string) (string, error) {
 // findProgram looks cmd up in the PATH of env. If it is a shell that the image
 // lacks, the tools drive supplies it, and its other programs join that PATH.
 func (s *Service) findProgram(cmd string, env map[string]string) (string, error) {
-	path, found := cmd, isProgram(cmd)
+	path, found := cmd, standin.IsProgram(cmd)
 	if !strings.Contains(cmd, "/") {
-		path, found = search(filepath.SplitList(env["PATH"]), cmd)
+		path, found = standin.Search(filepath.SplitList(env["PATH"]), cmd)
 	}
 	if !found && slices.Contains(shells, cmd) {
-		if path, found := search(s.toolsPath, filepath.Base(cmd)); found {
-			env["PATH"] += ":" + strings.Join(s.toolsPath, ":")
+		if path, found := standin.Search(s.toolsPath, filepath.Base(cmd)); found {
+			s.addTools(env)
 			return path, nil
 		}
 	}
@@ -105,18 +110,19 @@ func (s *Service) findProgram(cmd string, env map[string]string) (string, error)
 	return path, nil // if it cannot be run, exec says why
 }
 
-func search(dirs []string, name string) (string, bool) {
-	for _, dir := range dirs {
-		if path := filepath.Join(dir, name); filepath.IsAbs(path) && isProgram(path) {
-			return path, true
-		}
+// completePath gives busybox's commands to an image that has none of its own.
+// One that has some gets no more: a script that looks for wget before it
+// installs it must not find busybox's.
+func (s *Service) completePath(env map[string]string) {
+	if _, ok := standin.Search(filepath.SplitList("/bin:/usr/bin:"+env["PATH"]), "cat"); !ok {
+		s.addTools(env)
 	}
-	return "", false
 }
 
-func isProgram(path string) bool {
-	info, err := os.Stat(path)
-	return err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0
+func (s *Service) addTools(env map[string]string) {
+	if tools := ":" + strings.Join(s.toolsPath, ":"); !strings.HasSuffix(env["PATH"], tools) {
+		env["PATH"] += tools
+	}
 }
 
 func envList(env map[string]string) []string {
