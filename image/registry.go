@@ -1,0 +1,142 @@
+package image
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"path"
+	"strings"
+
+	"github.com/distribution/reference"
+	"github.com/google/go-containerregistry/pkg/authn"
+	"github.com/google/go-containerregistry/pkg/name"
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+	"github.com/google/go-containerregistry/pkg/v1/types"
+	oci "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+// Registries says where images are fetched from. The zero value asks the
+// registry in each name.
+type Registries struct {
+	// Mirrors maps a registry to the host that is asked in its place, as
+	// ParseMirrors gives them. The registry itself is then never asked.
+	Mirrors map[string]string
+}
+
+// Open fetches an image's manifest and config, and none of its layers. With nil
+// creds it looks in Docker's credential files. A mirror gets only what those
+// files hold for the mirror's own host.
+func (r Registries) Open(ctx context.Context, ref string, creds *Credentials) (*Image, error) {
+	named, err := parseName(ref)
+	if err != nil {
+		return nil, err
+	}
+	img, err := r.open(ctx, named, creds)
+	if err != nil {
+		return nil, fmt.Errorf("image %s: %w", named, err)
+	}
+	return img, nil
+}
+
+func (r Registries) open(ctx context.Context, named reference.Named, creds *Credentials) (*Image, error) {
+	if err := creds.Check(); err != nil {
+		return nil, err
+	}
+	registry := registryName(reference.Domain(named))
+	at := endpointOf(registry)
+	var err error
+	if mirror, ok := r.Mirrors[registry]; ok {
+		if at, err = parseMirror(mirror); err != nil {
+			return nil, fmt.Errorf("its mirror: %w", err)
+		}
+		creds = nil
+	}
+	if creds == nil {
+		if creds, err = storedCredentials(ctx, registryName(at.host)); err != nil {
+			return nil, err
+		}
+	}
+	repo, err := connect(ctx, at, reference.Path(named), creds)
+	if err != nil {
+		return nil, err
+	}
+	data, err := repo.fetchManifest(ctx, version(named))
+	if pinned, ok := named.(reference.Digested); ok && err == nil {
+		err = verify(data, pinned.Digest())
+	}
+	if err != nil {
+		return nil, err
+	}
+	return resolve(ctx, repo, data)
+}
+
+// repository is a store in a registry. It never changes once connected.
+type repository struct {
+	peer
+	url    string
+	client *http.Client
+}
+
+// connect learns how the registry wants to be authenticated to, and does so.
+func connect(ctx context.Context, at endpoint, repoPath string, creds *Credentials) (*repository, error) {
+	registry, err := name.NewRegistry(at.host)
+	if err != nil {
+		return nil, fail(ErrInvalid, "%q is not a registry's host", at.host)
+	}
+	auth, err := creds.authenticator(ctx)
+	if err != nil {
+		return nil, err
+	}
+	repoPath = path.Join(at.prefix, repoPath)
+	r := &repository{
+		peer: peer{host: at.host, anonymous: auth == authn.Anonymous},
+		url:  at.scheme + "://" + at.host + "/v2/" + repoPath,
+	}
+	err = r.retry(ctx, func(ctx context.Context) error {
+		signed, err := transport.NewWithContext(ctx, registry, auth, guarded{at}, []string{"repository:" + repoPath + ":pull"})
+		r.client = &http.Client{Transport: signed}
+		return err
+	})
+	r.reached = true
+	return r, err
+}
+
+var manifestTypes = strings.Join([]string{
+	string(types.OCIImageIndex), string(types.OCIManifestSchema1),
+	string(types.DockerManifestList), string(types.DockerManifestSchema2),
+}, ", ")
+
+func (r *repository) manifest(ctx context.Context, d oci.Descriptor) ([]byte, error) {
+	return r.fetchManifest(ctx, d.Digest.String())
+}
+
+func (r *repository) fetchManifest(ctx context.Context, version string) (data []byte, _ error) {
+	err := r.retry(ctx, func(ctx context.Context) error {
+		resp, err := r.get(ctx, "/manifests/"+version, http.Header{"Accept": {manifestTypes}})
+		if err != nil {
+			return err
+		}
+		defer resp.Body.Close()
+		data, err = readAll(resp.Body, maxManifest)
+		return err
+	})
+	return data, err
+}
+
+// get returns only a response with content.
+func (r *repository) get(ctx context.Context, object string, header http.Header) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, r.url+object, nil)
+	if err != nil {
+		return nil, fail(ErrInvalid, "%s is not a URL", r.url)
+	}
+	req.Header = header
+	resp, err := r.client.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	if resp.StatusCode != http.StatusOK && resp.StatusCode != http.StatusPartialContent {
+		resp.Body.Close()
+		return nil, statusOf(resp)
+	}
+	return resp, nil
+}
