@@ -35,13 +35,18 @@ type part func(visitor) error
 
 func newBundle(ctx context.Context, source string, parts []part) (b *Bundle, err error) {
 	b = &Bundle{Source: source, parts: parts}
+	empty := true
 	b.Hash, err = b.read(ctx, func(h *tar.Header, content io.Reader) error {
+		empty = false
 		b.Size += h.Size
 		b.HasOwners = b.HasOwners || h.Uid != 0 || h.Gid != 0
 		_, err := io.Copy(io.Discard, content)
 		return err
 	})
-	return b, err
+	if empty || err != nil {
+		return nil, err
+	}
+	return b, nil
 }
 
 // read visits every entry and returns the hash of what visit read.

@@ -36,7 +36,7 @@ type source struct {
 }
 
 // Select hashes what s names. Entries are named as in the destination directory. The
-// bundle is nil if there are only globs that match nothing, which Docker allows.
+// bundle is nil if there is nothing to copy: Docker allows a glob with no match.
 func (c *Context) Select(ctx context.Context, s Selection) (*Bundle, error) {
 	filter, err := s.filter()
 	if err != nil {
