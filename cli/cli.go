@@ -16,6 +16,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"agentenv/cli/build"
 	"agentenv/cli/client"
 	"agentenv/cli/internal/session"
 )
@@ -73,6 +74,7 @@ func newRoot() *cobra.Command {
 		SilenceErrors: true,
 	}
 	add(root, sandboxes, calling(client.SandboxCommands()...))
+	add(root, templates, calling(build.Commands()...))
 	add(root, templates, calling(client.TemplateCommands()...))
 	add(root, hosting, serverCommands())
 	add(root, others, calling(client.AuthCommand()))

@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"net/http"
 	"strconv"
 	"strings"
@@ -175,5 +174,4 @@ func (l *stageLog) show(e entry) {
 		l.set(int64(l.numbers[at]-1), int64(len(l.numbers)))
 	}
 	l.sayf("  %s", e.Message)
-	_ = fmt.Sprint
 }

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"syscall"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -84,7 +85,7 @@ func readInput(cmd *cobra.Command, file string) (name string, data []byte, err e
 	}()
 	select {
 	case <-cmd.Context().Done():
-		return "", nil, errors.New("interrupted")
+		return "", nil, cmd.Context().Err()
 	case c := <-read:
 		if len(c.data) > limit {
 			c.err = fmt.Errorf("%s is over %s, so it is not the text that was meant", name, size(limit))
@@ -96,7 +97,8 @@ func readInput(cmd *cobra.Command, file string) (name string, data []byte, err e
 // interrupted words the error of a command that a signal ended.
 func interrupted(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
-		return errors.New("interrupted: what the server has begun goes on, and running this again makes use of it")
+		return session.Exit{Status: 128 + int(syscall.SIGINT),
+			Err: errors.New("interrupted: what the server has begun goes on, and running this again makes use of it")}
 	}
 	return err
 }

@@ -61,7 +61,7 @@ type entry struct {
 // buildFailure is a build that the server ran and gave up.
 type buildFailure struct{ entry }
 
-func (f *buildFailure) Error() string { return tame(strings.ReplaceAll(f.Message, "\n", " ")) }
+func (f *buildFailure) Error() string { return f.Message }
 
 func (r remote) reserve(ctx context.Context, name string, s shape) (b build, err error) {
 	request := struct {

@@ -35,10 +35,7 @@ func compressed(label string, files *bundle.Bundle) parcel {
 	}}
 }
 
-func isNotFound(err error) bool {
-	refusal, ok := errors.AsType[*e2b.Error](err)
-	return ok && refusal.Code == http.StatusNotFound
-}
+func isNotFound(err error) bool { return e2b.Status(err) == http.StatusNotFound }
 
 // upload sends p, unless the server has it.
 func (r remote) upload(ctx context.Context, p parcel) error {
