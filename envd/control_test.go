@@ -48,7 +48,10 @@ func TestControlRoutesReachTheMachine(t *testing.T) {
 func TestControlRoutesAreTheHosts(t *testing.T) {
 	g := newGuest(t)
 	g.machine.calls = nil
-	routes := []string{api.RouteRoot, api.RouteInit, api.RouteClock, api.RouteSync, api.RouteDial}
+	routes := []string{
+		api.RouteRoot, api.RouteInit, api.RouteClock, api.RouteSync, api.RouteDial, api.RouteEvents,
+		api.RouteApply, api.RouteAdapt, api.RouteFreeze, api.RouteCopy, api.RouteExport, api.RouteUser, api.RouteWorkdir,
+	}
 	for _, route := range routes {
 		g.do("POST", route, "{}").want(404, "no route")
 		g.do("GET", route, "", api.ControlHeader, "1").want(404, "no route")
