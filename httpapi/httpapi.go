@@ -14,20 +14,31 @@ import (
 	"fmt"
 	"log/slog"
 	"net/url"
+	"syscall"
 
 	"github.com/fasthttp/router"
 	"github.com/valyala/fasthttp"
 
+	"agentenv/image"
 	"agentenv/sandbox"
+	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/storage"
 	"agentenv/template"
+	"agentenv/template/build"
+	"agentenv/template/images"
+	"agentenv/template/uploads"
+	"agentenv/vmm"
 )
 
 // Config is what the API serves.
 type Config struct {
 	Sandboxes *sandbox.Manager
 	Templates *template.Catalog
+	Builds    *build.Service
+	Images    *images.Library
+	Uploads   *uploads.Store
+	Runtime   *machine.Runtime
 	Key       string
 	// Domain is what sandboxes' host names end in. It may have a port.
 	Domain string
@@ -35,6 +46,9 @@ type Config struct {
 	Node string
 	// AutoPause is what expiry does to a sandbox whose create did not say.
 	AutoPause bool
+	// Shape is that of a build that does not choose one, and MaxMemoryMB the most that any may choose.
+	Shape       vmm.Shape
+	MaxMemoryMB int
 }
 
 type server struct {
@@ -67,7 +81,7 @@ func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
 		if err := s.authenticate(c); err != nil {
 			return err
 		}
-		if feature := missingFeature(string(c.URI().PathOriginal()), c.IsDelete()); feature != "" {
+		if feature := missingFeature(string(c.URI().PathOriginal())); feature != "" {
 			return unsupported(feature)
 		}
 		r.Handler(c)
@@ -77,6 +91,8 @@ func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
 
 func (s *server) authenticate(c *fasthttp.RequestCtx) error {
 	switch key := c.Request.Header.Peek("X-API-Key"); {
+	case len(key) == 0 && c.IsPut() && c.QueryArgs().Has("signature"):
+		return s.checkUploadLink(c)
 	case len(key) == 0:
 		return fail(fasthttp.StatusUnauthorized, "the X-API-Key header is missing; `aenv env` prints the key")
 	case subtle.ConstantTimeCompare(key, []byte(s.Key)) != 1:
@@ -117,6 +133,16 @@ var statuses = []struct {
 	{storage.ErrStagingFull, fasthttp.StatusServiceUnavailable},
 	{template.ErrNotFound, fasthttp.StatusNotFound},
 	{template.ErrBadName, fasthttp.StatusBadRequest},
+	{build.ErrNotFound, fasthttp.StatusNotFound},
+	{build.ErrInvalid, fasthttp.StatusBadRequest},
+	{uploads.ErrBadName, fasthttp.StatusBadRequest},
+	{uploads.ErrMissing, fasthttp.StatusBadRequest},
+	{image.ErrNotFound, fasthttp.StatusNotFound},
+	{image.ErrInvalid, fasthttp.StatusBadRequest},
+	// Not 401, which the SDKs would blame on the API key.
+	{image.ErrDenied, fasthttp.StatusForbidden},
+	{errGone, fasthttp.StatusServiceUnavailable},
+	{syscall.ENOSPC, fasthttp.StatusInsufficientStorage},
 }
 
 func describe(c *fasthttp.RequestCtx, err error) *apiError {
@@ -158,8 +184,10 @@ func noContent(c *fasthttp.RequestCtx) error {
 }
 
 // pathID is the route's {id}, decoded.
-func pathID(c *fasthttp.RequestCtx) string {
-	raw, _ := c.UserValue("id").(string)
+func pathID(c *fasthttp.RequestCtx) string { return pathValue(c, "id") }
+
+func pathValue(c *fasthttp.RequestCtx, name string) string {
+	raw, _ := c.UserValue(name).(string)
 	if id, err := url.PathUnescape(raw); err == nil {
 		return id
 	}

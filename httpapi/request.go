@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math"
 	"reflect"
+	"strconv"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -13,6 +14,7 @@ import (
 	"github.com/valyala/fasthttp"
 
 	"agentenv/sandbox"
+	"agentenv/template"
 	"agentenv/vmm"
 )
 
@@ -104,9 +106,17 @@ type shapeRequest struct {
 	MemoryMB *int `json:"memoryMB"`
 }
 
-func (r shapeRequest) check(has vmm.Shape) error {
-	if or(r.CPUCount, has.CPUs) != has.CPUs || or(r.MemoryMB, has.MemoryMB) != has.MemoryMB {
-		return invalid("aenv does not support changing the shape: cpuCount must be %d and memoryMB %d", has.CPUs, has.MemoryMB)
+// over is usual, but for what the request chooses.
+func (r shapeRequest) over(usual vmm.Shape) vmm.Shape {
+	return vmm.Shape{CPUs: or(r.CPUCount, usual.CPUs), MemoryMB: or(r.MemoryMB, usual.MemoryMB)}
+}
+
+func (r shapeRequest) check(maxMemoryMB int) error {
+	if cpus := or(r.CPUCount, 1); cpus < 1 || cpus > vmm.MaxCPUs {
+		return invalid("cpuCount must be from 1 to %d, not %d", vmm.MaxCPUs, cpus)
+	}
+	if r.MemoryMB != nil && (*r.MemoryMB < vmm.MinMemoryMB || *r.MemoryMB > maxMemoryMB) {
+		return invalid("memoryMB must be from %d to %d, which is all that the host has, not %d", vmm.MinMemoryMB, maxMemoryMB, *r.MemoryMB)
 	}
 	return nil
 }
@@ -116,16 +126,13 @@ type memoryRequest struct {
 	Memory *bool `json:"memory"`
 }
 
-func (r memoryRequest) check() error {
-	if !or(r.Memory, true) {
-		return unsupported("keeping or restoring the disk without the memory (memory: false)")
-	}
-	return nil
-}
+func (r memoryRequest) part() sandbox.Part { return sandbox.Part(!or(r.Memory, true)) }
 
 type newSandbox struct {
 	shapeRequest
 	TemplateID      string            `json:"templateID"`
+	Image           string            `json:"image"`
+	DiskSizeMB      *int              `json:"diskSizeMB"`
 	Timeout         *int64            `json:"timeout"`
 	Metadata        map[string]string `json:"metadata"`
 	EnvVars         map[string]string `json:"envVars"`
@@ -153,14 +160,18 @@ type newSandbox struct {
 }
 
 func (r *newSandbox) check() error {
-	if r.TemplateID == "" {
+	switch {
+	case r.TemplateID == "" && r.Image == "":
 		return invalid("templateID is required; the built-in template is \"base\"")
+	case r.Image != "" && r.TemplateID != "" && r.TemplateID != template.Base: // which the SDKs send unasked
+		return invalid("a sandbox starts from an image or from a template, and this request names both")
+	case !or(r.AutoPauseMemory, true) && (!or(r.AutoPause, false) || r.AutoResume.Enabled):
+		return invalid("autoPauseMemory: false needs autoPause: true, and cannot go with autoResume")
 	}
 	for _, field := range []struct {
 		name string
 		set  bool
 	}{
-		{"autoPauseMemory: false", !or(r.AutoPauseMemory, true)},
 		{"allow_internet_access: false", !or(r.AllowInternetAccess, true)},
 		{"network.allowOut", !isEmpty(r.Network.AllowOut)},
 		{"network.denyOut", !isEmpty(r.Network.DenyOut)},
@@ -182,12 +193,31 @@ func (r *newSandbox) check() error {
 	return errors.Join(r.Network.check(), checkMetadata(r.Metadata), checkEnv(r.EnvVars))
 }
 
+// readMetadata takes the choices that the SDKs can send only as metadata.
+func (r *newSandbox) readMetadata() error {
+	numbers := map[string]**int{"aenv.cpuCount": &r.CPUCount, "aenv.memoryMB": &r.MemoryMB, "aenv.diskSizeMB": &r.DiskSizeMB}
+	for key, value := range r.Metadata {
+		switch field := numbers[key]; {
+		case key == "aenv.image" && value == "":
+			return invalid("the metadata key aenv.image is empty")
+		case key == "aenv.image":
+			r.Image = value
+		case field != nil:
+			n, err := strconv.Atoi(strings.TrimSpace(value))
+			if err != nil {
+				return invalid("the metadata key %s must be a whole number, not %.100q", key, value)
+			}
+			*field = &n
+		case strings.HasPrefix(key, "aenv."):
+			return invalid("the metadata key %.100q is reserved; aenv knows aenv.image, aenv.cpuCount, aenv.memoryMB and aenv.diskSizeMB", key)
+		}
+	}
+	return nil
+}
+
 func checkMetadata(metadata map[string]string) error {
 	size := 0
 	for key, value := range metadata {
-		if strings.HasPrefix(key, "aenv.") {
-			return invalid("the metadata key %.100q is not supported; keys that start with \"aenv.\" are reserved", key)
-		}
 		size += len(key) + len(value)
 	}
 	if size > maxMetadata {
@@ -215,12 +245,13 @@ func checkEnv(env map[string]string) error {
 
 func (r *newSandbox) options(autoPause bool) sandbox.Options {
 	return sandbox.Options{
-		Metadata:     r.Metadata,
-		AutoPause:    or(r.AutoPause, autoPause || r.AutoResume.Enabled),
-		AutoResume:   r.AutoResume.Enabled,
-		Private:      !or(r.Network.AllowPublicTraffic, true),
-		HideLoopback: !or(r.Network.ExposeLocalhostPorts, true),
-		MaskHost:     r.Network.MaskRequestHost,
-		HTTPSPorts:   r.Network.ports(),
+		Metadata:          r.Metadata,
+		AutoPause:         or(r.AutoPause, autoPause || r.AutoResume.Enabled),
+		AutoResume:        r.AutoResume.Enabled,
+		AutoPauseDiskOnly: !or(r.AutoPauseMemory, true),
+		Private:           !or(r.Network.AllowPublicTraffic, true),
+		HideLoopback:      !or(r.Network.ExposeLocalhostPorts, true),
+		MaskHost:          r.Network.MaskRequestHost,
+		HTTPSPorts:        r.Network.ports(),
 	}
 }

@@ -19,17 +19,21 @@ type route struct {
 }
 
 func (s *server) routes() []route {
-	const get, post, remove = fasthttp.MethodGet, fasthttp.MethodPost, fasthttp.MethodDelete
+	const (
+		get, head, post    = fasthttp.MethodGet, fasthttp.MethodHead, fasthttp.MethodPost
+		put, patch, remove = fasthttp.MethodPut, fasthttp.MethodPatch, fasthttp.MethodDelete
+	)
 	return []route{
 		{post, "/sandboxes", s.idempotent(s.create(v1Timeout))},
 		{post, "/v2/sandboxes", s.idempotent(s.create(v2Timeout))},
+		{post, "/sandboxes-cold", s.idempotent(s.createCold)},
 		{get, "/sandboxes", s.listRunning},
 		{get, "/v2/sandboxes", s.list},
 		{get, "/sandboxes/{id}", s.info},
 		{remove, "/sandboxes/{id}", s.kill},
-		{post, "/sandboxes/{id}/connect", s.connect},
-		{post, "/v2/sandboxes/{id}/connect", s.connect},
-		{post, "/sandboxes/{id}/resume", s.resume},
+		{post, "/sandboxes/{id}/connect", s.connect(v2Timeout, false)},
+		{post, "/v2/sandboxes/{id}/connect", s.connect(v2Timeout, false)},
+		{post, "/sandboxes/{id}/resume", s.connect(v1Timeout, true)},
 		{post, "/sandboxes/{id}/timeout", s.setTimeout},
 		{post, "/sandboxes/{id}/refreshes", s.refresh},
 		{post, "/sandboxes/{id}/pause", s.pause},
@@ -41,28 +45,48 @@ func (s *server) routes() []route {
 		{get, "/sandboxes/metrics", s.latestMetrics},
 		{get, "/snapshots", s.listSnapshots},
 		{get, "/snapshots/{id:*}", s.snapshotInfo},
+
+		{get, "/templates", s.listTemplates},
+		{get, "/v2/templates", s.pageTemplates},
+		{get, "/templates/{id}", s.templateInfo},
+		{get, "/templates/aliases/{id:*}", s.alias},
+		{patch, "/templates/{id}", s.publish},
+		{patch, "/v2/templates/{id}", s.publish},
 		{remove, "/templates/{id:*}", s.deleteTemplate},
+		{get, "/templates/{id}/tags", s.listTags},
+		{post, "/templates/tags", s.assignTags},
+		{remove, "/templates/tags", s.removeTags},
+
+		{post, "/v3/templates", s.openBuild},
+		{post, "/v2/templates", s.openBuild},
+		{get, "/templates/{id}/files/{hash}", s.uploadLink},
+		{post, "/v2/templates/{id}/builds/{build}", s.startBuild},
+		{get, "/templates/{id}/builds/{build}/status", s.buildStatus},
+		{get, "/templates/{id}/builds/{build}/logs", s.buildLogs},
+		{put, "/uploads/{hash}", s.upload},
+		{head, "/uploads/{hash}", s.uploaded},
+
+		{post, "/images", s.pullImage},
+		{get, "/images", s.listImages},
+		{remove, "/images", s.deleteImage},
 	}
 }
 
 // missingFeatures are E2B's routes that aenv lacks. A 404 would make the SDKs
 // report a missing sandbox or template instead.
 var missingFeatures = []struct {
-	path       *regexp.Regexp
-	name       string
-	butDeletes bool
+	path *regexp.Regexp
+	name string
 }{
 	{path: regexp.MustCompile(`^/sandboxes/[^/]+/network$`), name: "egress policy"},
 	{path: regexp.MustCompile(`^/sandboxes/[^/]+/paused-retention$`), name: "a retention time for paused sandboxes"},
-	{path: regexp.MustCompile(`^/templates/tags$`), name: "template tags"},
-	{path: regexp.MustCompile(`^(/v[23])?/templates(/|$)`), name: "template builds", butDeletes: true},
 	{path: regexp.MustCompile(`^/volume(s|content)(/|$)`), name: "volumes"},
 	{path: regexp.MustCompile(`^/secrets(/|$)`), name: "secrets"},
 }
 
-func missingFeature(path string, deleting bool) string {
+func missingFeature(path string) string {
 	for _, f := range missingFeatures {
-		if (!deleting || !f.butDeletes) && f.path.MatchString(path) {
+		if f.path.MatchString(path) {
 			return f.name
 		}
 	}

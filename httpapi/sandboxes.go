@@ -8,50 +8,7 @@ import (
 	"github.com/valyala/fasthttp"
 
 	"agentenv/sandbox"
-	"agentenv/snapshot"
-	"agentenv/template"
 )
-
-func (s *server) create(defaultTimeout time.Duration) handler {
-	return func(c *fasthttp.RequestCtx) error {
-		var r newSandbox
-		if err := decode(c, &r); err != nil {
-			return err
-		}
-		timeout, err := seconds("timeout", r.Timeout, defaultTimeout)
-		if err := errors.Join(err, r.check()); err != nil {
-			return err
-		}
-		entry, snap, err := s.resolve(r.TemplateID)
-		if err != nil {
-			return err
-		}
-		defer snap.Release()
-		if err := r.shapeRequest.check(snap.Shape); err != nil {
-			return err
-		}
-		options := r.options(s.AutoPause)
-		options.TemplateID, options.Alias, options.Request = entry.TemplateID, entry.Name, requestOf(c)
-		info, err := s.Sandboxes.Create(snap, options, r.EnvVars, timeout)
-		if err != nil {
-			return err
-		}
-		return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
-	}
-}
-
-// resolve holds the snapshot that a templateID stands for.
-func (s *server) resolve(templateID string) (template.Entry, *snapshot.Snapshot, error) {
-	ref, err := parseExisting(templateID)
-	if err != nil {
-		return template.Entry{}, nil, err
-	}
-	entry, snap, err := s.Templates.Resolve(ref)
-	if errors.Is(err, template.ErrNotFound) && ref.Name == "mcp-gateway" { // what the SDKs ask for when given mcp
-		err = unsupported("mcp, or its template mcp-gateway")
-	}
-	return entry, snap, err
-}
 
 func (s *server) info(c *fasthttp.RequestCtx) error {
 	id := pathID(c)
@@ -97,55 +54,37 @@ type connectRequest struct {
 	AutoPause *bool  `json:"autoPause"`
 }
 
-// parseConnect checks a request to connect or resume against the sandbox that it names.
-func (s *server) parseConnect(c *fasthttp.RequestCtx, defaultTimeout time.Duration) (sandbox.Info, time.Duration, error) {
-	var r connectRequest
-	if err := decode(c, &r); err != nil {
-		return sandbox.Info{}, 0, err
+// connect serves connect and, with onlyPaused, its older form resume.
+func (s *server) connect(defaultTimeout time.Duration, onlyPaused bool) handler {
+	return func(c *fasthttp.RequestCtx) error {
+		var r connectRequest
+		if err := decode(c, &r); err != nil {
+			return err
+		}
+		timeout, err := seconds("timeout", r.Timeout, defaultTimeout)
+		if err != nil {
+			return err
+		}
+		info, err := s.Sandboxes.Get(pathID(c))
+		switch {
+		case err != nil:
+			return err
+		case or(r.AutoPause, false) && !info.AutoPause:
+			return unsupported("changing autoPause after create")
+		case r.over(info.Shape) != info.Shape:
+			return invalid("a sandbox keeps its shape: cpuCount must be %d and memoryMB %d", info.CPUs, info.MemoryMB)
+		case onlyPaused && info.State == sandbox.Running:
+			return fail(fasthttp.StatusConflict, "the sandbox is already running")
+		}
+		info, resumed, err := s.Sandboxes.Connect(info.ID, r.part(), timeout)
+		if err != nil {
+			return err
+		}
+		if resumed {
+			return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
+		}
+		return reply(c, fasthttp.StatusOK, s.sandboxView(info))
 	}
-	timeout, err := seconds("timeout", r.Timeout, defaultTimeout)
-	if err := errors.Join(err, r.memoryRequest.check()); err != nil {
-		return sandbox.Info{}, 0, err
-	}
-	info, err := s.Sandboxes.Get(pathID(c))
-	if err != nil {
-		return sandbox.Info{}, 0, err
-	}
-	if or(r.AutoPause, false) && !info.AutoPause {
-		return sandbox.Info{}, 0, unsupported("changing autoPause after create")
-	}
-	return info, timeout, r.shapeRequest.check(info.Shape)
-}
-
-func (s *server) connect(c *fasthttp.RequestCtx) error {
-	info, timeout, err := s.parseConnect(c, v2Timeout)
-	if err != nil {
-		return err
-	}
-	return s.replyConnected(c, info.ID, timeout)
-}
-
-// resume is the older form of connect, which takes only a paused sandbox.
-func (s *server) resume(c *fasthttp.RequestCtx) error {
-	info, timeout, err := s.parseConnect(c, v1Timeout)
-	if err != nil {
-		return err
-	}
-	if info.State == sandbox.Running {
-		return fail(fasthttp.StatusConflict, "the sandbox is already running")
-	}
-	return s.replyConnected(c, info.ID, timeout)
-}
-
-func (s *server) replyConnected(c *fasthttp.RequestCtx, id string, timeout time.Duration) error {
-	info, resumed, err := s.Sandboxes.Connect(id, timeout)
-	if err != nil {
-		return err
-	}
-	if resumed {
-		return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
-	}
-	return reply(c, fasthttp.StatusOK, s.sandboxView(info))
 }
 
 func (s *server) setTimeout(c *fasthttp.RequestCtx) error {
@@ -198,13 +137,10 @@ func (s *server) pause(c *fasthttp.RequestCtx) error {
 	if err := decode(c, &r); err != nil {
 		return err
 	}
-	if err := r.check(); err != nil {
-		return err
-	}
 	if r.RequireHealthyGuest {
 		return unsupported("requireHealthyGuest")
 	}
-	if err := s.Sandboxes.Pause(pathID(c)); err != nil {
+	if err := s.Sandboxes.Pause(pathID(c), r.part()); err != nil {
 		return err
 	}
 	return noContent(c)

@@ -17,14 +17,13 @@ func (s *server) createSnapshot(c *fasthttp.RequestCtx) error {
 		return err
 	}
 	var name template.Ref
-	err := r.check()
-	if err == nil && r.Name != "" {
-		name, err = template.ParseNewName(r.Name)
+	if r.Name != "" {
+		var err error
+		if name, err = template.ParseNewName(r.Name); err != nil {
+			return err
+		}
 	}
-	if err != nil {
-		return err
-	}
-	snap, source, err := s.Sandboxes.Snapshot(pathID(c))
+	snap, source, err := s.Sandboxes.Snapshot(pathID(c), r.part())
 	if err != nil {
 		return pausedIsNotFound(err)
 	}
@@ -55,26 +54,15 @@ func (s *server) snapshotInfo(c *fasthttp.RequestCtx) error {
 func (s *server) listSnapshots(c *fasthttp.RequestCtx) error {
 	sandboxID, name := query(c, "sandboxID"), query(c, "name")
 	ref, badName := template.ParseRef(name)
-	entries := slices.DeleteFunc(s.Templates.List(), func(e template.Entry) bool {
-		named := badName == nil && (ref.Name == e.Name || ref.Name == e.TemplateID) && (ref.Tag == "" || ref.Tag == e.Tag)
+	entries := slices.DeleteFunc(slices.Concat(s.Templates.List()...), func(e template.Entry) bool {
+		named := badName == nil && (ref.Name == e.Name || ref.Name == e.ID) && (ref.Tag == "" || ref.Tag == e.Tag)
 		return e.Sandbox == "" || sandboxID != "" && sandboxID != e.Sandbox || name != "" && !named
 	})
-	entries, err := page(c, entries, false, func(e template.Entry) position { return position{e.CreatedAt.UnixNano(), e.BuildID} })
+	entries, err := page(c, entries, false, func(e template.Entry) position { return position{e.CreatedAt.UnixNano(), e.BuildID + e.Tag} })
 	if err != nil {
 		return err
 	}
 	return replyEach(c, entries, viewSnapshot)
-}
-
-func (s *server) deleteTemplate(c *fasthttp.RequestCtx) error {
-	ref, err := parseExisting(pathID(c))
-	if err != nil {
-		return err
-	}
-	if err := s.Templates.Delete(ref); err != nil {
-		return err
-	}
-	return noContent(c)
 }
 
 // parseExisting parses a reference to a template. One that is malformed names none.

@@ -83,7 +83,7 @@ func (s *server) detailView(i sandbox.Info) detailView {
 		v.Lifecycle.OnTimeout = "pause"
 	}
 	if i.State == sandbox.Paused {
-		v.PauseMode = "full"
+		v.PauseMode = map[bool]string{false: "full", true: "filesystem"}[i.DiskOnly]
 	}
 	return v
 }

@@ -27,6 +27,8 @@ const (
 	States    Kind = "states"
 	Manifests Kind = "snapshots"
 	Templates Kind = "templates"
+	Images    Kind = "images"
+	Blanks    Kind = "blanks"
 )
 
 const tmp = "tmp"
@@ -44,7 +46,7 @@ type Repo struct{ root string }
 
 // Open opens the repository at root, making it if need be.
 func Open(root string) (*Repo, error) {
-	for _, dir := range []Kind{Layers, States, Manifests, Templates, tmp} {
+	for _, dir := range []Kind{Layers, States, Manifests, Templates, Images, Blanks, tmp} {
 		if err := os.MkdirAll(filepath.Join(root, string(dir)), 0o700); err != nil {
 			return nil, err
 		}

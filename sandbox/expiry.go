@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"time"
 
+	"agentenv/sandbox/machine"
 	"agentenv/storage"
 )
 
@@ -81,7 +82,10 @@ func (m *Manager) expire(s *sandbox) (err error) {
 		m.schedule(s)
 	case s.record.State == Running && s.record.AutoPause:
 		m.note(s.record.ID, slog.LevelInfo, "sandbox expired")
-		if err = m.pause(s, false); errors.Is(err, storage.ErrDiskFailed) { // no retry could succeed
+		if err = m.pause(s, Part(s.record.AutoPauseDiskOnly), false); errors.Is(err, machine.ErrNotFrozen) {
+			err = m.pause(s, Whole, false) // which needs nothing of the guest
+		}
+		if errors.Is(err, storage.ErrDiskFailed) { // no retry could succeed
 			m.lose(s, "it expired, and "+err.Error())
 			return nil
 		}

@@ -90,7 +90,7 @@ func (m *Manager) ResumeSuspended() {
 			m.note(s.record.ID, slog.LevelInfo, "sandbox expired")
 			return m.remove(s)
 		case !expired:
-			if err = m.resume(s, func(r *Record) { r.State, r.Suspended = Running, false }); err == nil {
+			if err = m.resume(s, Whole, func(r *Record) { r.State, r.Suspended = Running, false }); err == nil {
 				return nil
 			}
 		}
@@ -113,7 +113,7 @@ func (m *Manager) Close() error {
 		if s.machine == nil {
 			return nil
 		}
-		err := m.pause(s, true)
+		err := m.pause(s, Whole, true)
 		if err != nil {
 			m.lose(s, "it could not be paused when the server shut down: "+err.Error())
 		}

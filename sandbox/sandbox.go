@@ -42,6 +42,15 @@ const (
 	Lost    State = "lost"
 )
 
+// Part is how much of a sandbox is captured, or restored.
+type Part bool
+
+// A sandbox that starts from its disk alone has its files and none of its processes.
+const (
+	Whole    Part = false
+	DiskOnly Part = true
+)
+
 // Errors that callers tell apart.
 var (
 	ErrNotFound = errors.New("the sandbox was not found")
@@ -90,6 +99,8 @@ type Record struct {
 
 	// Pointer is to its latest pause, if it has had one.
 	snapshot.Pointer
+	// DiskOnly says that its latest pause kept no memory.
+	DiskOnly bool `json:"diskOnly,omitempty"`
 	// Suspended marks a pause made by the server's shutdown, which the next
 	// start undoes. EndAt is then still the deadline.
 	Suspended bool `json:"suspended,omitempty"`

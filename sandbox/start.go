@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -39,7 +40,7 @@ func (m *Manager) Fork(id string, count int, timeout time.Duration, request Requ
 		return nil, err
 	}
 	defer m.operations.Done()
-	snap, source, err := m.Snapshot(id)
+	snap, source, err := m.Snapshot(id, Whole)
 	if err != nil {
 		return nil, err
 	}
@@ -57,7 +58,7 @@ func (m *Manager) spawn(from *snapshot.Snapshot, options Options, env map[string
 	for i := range results {
 		r := &results[i]
 		r.Record = Record{
-			ID: ident.New(), Options: options, Shape: from.Shape, DiskMB: from.DiskMB, Envd: from.Envd,
+			ID: ident.New(), Options: options, Shape: from.Shape, DiskMB: from.DiskMB, Envd: cmp.Or(from.Envd, api.Version),
 			AccessToken: ident.Secret(), TrafficToken: ident.Secret(),
 		}
 		restores.Go(func() {
@@ -126,13 +127,13 @@ func (m *Manager) serve(s *sandbox, vm *machine.Machine) {
 
 // Connect resumes a paused sandbox for timeout, or sees that a running one has
 // at least that long left.
-func (m *Manager) Connect(id string, timeout time.Duration) (info Info, resumed bool, err error) {
+func (m *Manager) Connect(id string, part Part, timeout time.Duration) (info Info, resumed bool, err error) {
 	err = m.exclusively(id, func(s *sandbox) error {
 		err := s.check()
 		switch resumed = s.record.State == Paused; {
 		case err != nil:
 		case resumed:
-			err = m.resume(s, func(r *Record) { r.run(timeout) })
+			err = m.resume(s, part, func(r *Record) { r.run(timeout) })
 		default:
 			err = m.extend(s, timeout)
 		}
@@ -148,8 +149,8 @@ func (m *Manager) Wake(id string) (vm *machine.Machine, err error) {
 		err := s.check()
 		switch {
 		case err != nil || s.record.State == Running:
-		case s.record.AutoResume:
-			err = m.resume(s, func(r *Record) { r.run(max(r.Timeout, wakeTimeout)) })
+		case s.record.AutoResume && !s.record.DiskOnly: // what the request is for would be gone
+			err = m.resume(s, Whole, func(r *Record) { r.run(max(r.Timeout, wakeTimeout)) })
 		default:
 			err = ErrPaused
 		}
@@ -160,16 +161,39 @@ func (m *Manager) Wake(id string) (vm *machine.Machine, err error) {
 }
 
 // resume restores a paused sandbox. running makes its record that of a running one.
-func (m *Manager) resume(s *sandbox, running func(*Record)) error {
-	vm, err := m.runtime.Restore(context.Background(), s.paused, s.record.identity(nil), false)
+func (m *Manager) resume(s *sandbox, part Part, running func(*Record)) error {
+	from, err := m.partOfPause(s, part)
 	if err != nil {
 		return err
 	}
-	if err := m.update(s, running); err != nil {
+	defer from.Release()
+	vm, err := m.runtime.Restore(context.Background(), from, s.record.identity(nil), false)
+	if err != nil {
+		return err
+	}
+	if err := m.update(s, func(r *Record) {
+		r.Envd = cmp.Or(from.Envd, api.Version)
+		running(r)
+	}); err != nil {
 		vm.Stop()
 		return err
 	}
 	m.serve(s, vm)
 	m.announce(s.record.ID, slog.LevelInfo, "sandbox resumed", "deadline", s.record.deadline())
 	return nil
+}
+
+// partOfPause holds what a paused sandbox is to be resumed from. Asking for the
+// disk alone is how a hung guest is rescued, so one that cannot write out its
+// files is given its disk as a power cut would have left it.
+func (m *Manager) partOfPause(s *sandbox, part Part) (*snapshot.Snapshot, error) {
+	if part == Whole {
+		return s.paused.Hold(), nil
+	}
+	disk, err := m.runtime.DiskOf(context.Background(), s.paused)
+	if !errors.Is(err, machine.ErrNotFrozen) {
+		return disk, err
+	}
+	m.announce(s.record.ID, slog.LevelWarn, "starting from a disk that may lack the last writes", "error", err.Error())
+	return s.paused.Vary(func(*snapshot.Manifest) {}), nil
 }

@@ -10,36 +10,40 @@ import (
 	"agentenv/snapshot"
 )
 
-// How long a capture waits for room in staging: within the SDKs' patience, or
+// How long a capture waits for room in staging, or for a guest to write out its files:
+// within the SDKs' patience, or
 // far longer at shutdown, when giving up loses the sandbox.
 const (
 	roomTimeout         = 45 * time.Second
 	shutdownRoomTimeout = 10 * time.Minute
 )
 
-func capture(vm *machine.Machine, after machine.After, shuttingDown bool) (*snapshot.Snapshot, error) {
+func capture(vm *machine.Machine, part Part, after machine.After, shuttingDown bool) (*snapshot.Snapshot, error) {
 	timeout := roomTimeout
 	if shuttingDown {
 		timeout = shutdownRoomTimeout
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
+	if part == DiskOnly {
+		return vm.CaptureDisk(ctx, after)
+	}
 	return vm.Capture(ctx, after)
 }
 
 // Pause captures a running sandbox and stops its VM.
-func (m *Manager) Pause(id string) error {
-	return m.whileRunning(id, func(s *sandbox) error { return m.pause(s, false) })
+func (m *Manager) Pause(id string, part Part) error {
+	return m.whileRunning(id, func(s *sandbox) error { return m.pause(s, part, false) })
 }
 
-func (m *Manager) pause(s *sandbox, suspend bool) error {
+func (m *Manager) pause(s *sandbox, part Part, suspend bool) error {
 	vm := s.machine
 	s.set(func() { s.machine = nil }) // requests now wait for the outcome
-	snap, err := capture(vm, machine.StayFrozen, suspend)
+	snap, err := capture(vm, part, machine.StayFrozen, suspend)
 	if err == nil {
 		s.follow(snap) // before it is shown as paused, so that it is never shown as durable too soon
 		err = m.update(s, func(r *Record) {
-			r.State, r.Pointer, r.Suspended = Paused, snap.Succeed(s.paused), suspend
+			r.State, r.Pointer, r.Suspended, r.DiskOnly = Paused, snap.Succeed(s.paused), suspend, snap.DiskOnly()
 			if !suspend {
 				r.EndAt = time.Now().UTC()
 			}
@@ -63,10 +67,10 @@ func (m *Manager) pause(s *sandbox, suspend bool) error {
 }
 
 // Snapshot captures a running sandbox, which carries on. The caller releases the snapshot.
-func (m *Manager) Snapshot(id string) (snap *snapshot.Snapshot, source Record, err error) {
+func (m *Manager) Snapshot(id string, part Part) (snap *snapshot.Snapshot, source Record, err error) {
 	err = m.whileRunning(id, func(s *sandbox) error {
 		defer correctClock(s)
-		if snap, err = capture(s.machine, machine.CarryOn, false); err != nil {
+		if snap, err = capture(s.machine, part, machine.CarryOn, false); err != nil {
 			return err
 		}
 		s.follow(snap)

@@ -45,7 +45,8 @@ func (s *Store) commitUntilDone(snap *Snapshot) error {
 }
 
 func (s *Store) commit(snap *Snapshot) (err error) {
-	doc := document{Version: manifestVersion, Manifest: snap.Manifest, Node: snap.node, Layers: map[string]repo.Info{}}
+	doc := s.document(snap.Manifest)
+	doc.Node, doc.Layers = snap.node, map[string]repo.Info{}
 	for _, name := range snap.layers() {
 		info, err := s.commitLayer(snap, name)
 		if errors.Is(err, errAbandoned) {
@@ -56,9 +57,11 @@ func (s *Store) commit(snap *Snapshot) (err error) {
 		}
 		doc.Layers[name] = info
 	}
-	// Only this goroutine changes snap.state.
-	if doc.State, err = s.repo.Put(repo.States, snap.ID, fsutil.Bytes(snap.state)); err != nil {
-		return err
+	if !snap.DiskOnly() {
+		// Only this goroutine changes snap.state.
+		if doc.State, err = s.repo.Put(repo.States, snap.ID, fsutil.Bytes(snap.state)); err != nil {
+			return err
+		}
 	}
 	data, err := json.Marshal(doc)
 	if err != nil {
@@ -72,7 +75,7 @@ func (s *Store) commit(snap *Snapshot) (err error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	snap.state, snap.stateInfo = nil, doc.State
+	snap.pending, snap.state, snap.stateInfo = false, nil, doc.State
 	snap.dropFallbackLocked()
 	return nil
 }

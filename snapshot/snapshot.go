@@ -8,6 +8,8 @@
 //   - A snapshot can be restored from the moment it is added. It survives a
 //     crash of the server when Add returns, and a power cut once it is durable.
 //   - A manifest reaches the repository after everything that it names.
+//   - A layer is only ever laid over the stack that it was cut from, so the name
+//     of a disk's top layer identifies the whole disk.
 //
 // Lock order: layerRecord.commit, then Store.mu, which is never held across I/O.
 package snapshot
@@ -32,11 +34,14 @@ type Snapshot struct {
 
 	store *Store
 	node  string
+	// transient snapshots only hold layers. They are not stored, nor found by id.
+	transient bool
 
 	// Guarded by Store.mu.
 	holds     int
-	fallback  *Snapshot // held until this one is durable
-	state     []byte    // until it is durable
+	pending   bool      // until it is durable
+	fallback  *Snapshot // held until then
+	state     []byte    // until then
 	stateInfo repo.Info // from then on
 }
 
@@ -77,10 +82,10 @@ type Pointer struct {
 func (s *Snapshot) Succeed(old *Snapshot) Pointer {
 	s.store.mu.Lock()
 	defer s.store.mu.Unlock()
-	if old != nil && old.state != nil {
+	if old != nil && old.pending {
 		old = old.fallback
 	}
-	if old == nil || s.state == nil {
+	if old == nil || !s.pending {
 		return Pointer{Snapshot: s.ID}
 	}
 	s.dropFallbackLocked()

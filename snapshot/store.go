@@ -51,10 +51,14 @@ type Store struct {
 	mu        sync.Mutex
 	snapshots map[string]*Snapshot
 	layers    map[string]*layerRecord
+	derived   map[string]string        // layer names by origin key
+	deriving  map[string]chan struct{} // closed when the layer with that key has been tried
 }
 
 type layerRecord struct {
-	users int // snapshots that name it; guarded by Store.mu
+	// Guarded by Store.mu.
+	users  int // snapshots that name it
+	origin origin
 
 	commit sync.Mutex
 	info   repo.Info // zero until it is durable
@@ -67,6 +71,7 @@ func Open(cfg Config) (*Store, error) {
 		packers:   make(chan struct{}, max(1, runtime.NumCPU()/4)),
 		deleters:  make(chan struct{}, 4),
 		snapshots: map[string]*Snapshot{}, layers: map[string]*layerRecord{},
+		derived: map[string]string{}, deriving: map[string]chan struct{}{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	return s, errors.Join(s.loadCommitted(), s.loadStaged())
@@ -83,7 +88,7 @@ func (s *Store) loadCommitted() error {
 	}
 	for _, name := range names {
 		data, err := s.repo.Read(repo.Manifests, name)
-		if err := s.load(name, data, err); err != nil {
+		if err := s.load(name, data, err, false); err != nil {
 			// Going on without it would have Sweep delete its layers.
 			return fmt.Errorf("cannot read %s/%s in the repository: %w", repo.Manifests, name, err)
 		}
@@ -103,7 +108,7 @@ func (s *Store) loadStaged() error {
 			err = os.Remove(path)
 		} else {
 			data, readErr := os.ReadFile(path)
-			err = s.load(e.Name(), data, readErr)
+			err = s.load(e.Name(), data, readErr, true)
 		}
 		if err != nil {
 			return fmt.Errorf("cannot read %s: %w", path, err)
@@ -112,7 +117,7 @@ func (s *Store) loadStaged() error {
 	return nil
 }
 
-func (s *Store) load(name string, data []byte, err error) error {
+func (s *Store) load(name string, data []byte, err error, staged bool) error {
 	var doc document
 	if err == nil {
 		err = format.Decode(data, manifestVersion, &doc)
@@ -123,31 +128,36 @@ func (s *Store) load(name string, data []byte, err error) error {
 	if name != manifestName(doc.ID) {
 		return fmt.Errorf("it describes snapshot %q", doc.ID)
 	}
-	snap := s.registerLocked(doc)
+	snap := s.registerLocked(doc, staged)
+	for name, origin := range doc.Origins {
+		s.indexLocked(name, origin)
+	}
 	for name, info := range doc.Layers {
 		if l := s.layers[name]; l != nil {
 			l.info = info
 		}
 	}
-	if doc.StagedState == nil {
+	if !staged {
 		close(snap.Durability.settled)
 	}
 	return nil
 }
 
-func (s *Store) registerLocked(doc document) *Snapshot {
-	snap := &Snapshot{
-		Manifest: doc.Manifest, Durability: &Durability{settled: make(chan struct{})},
-		store: s, node: doc.Node, state: doc.StagedState, stateInfo: doc.State,
-	}
+func (s *Store) registerLocked(doc document, pending bool) *Snapshot {
+	snap := s.newSnapshotLocked(doc.Manifest)
+	snap.node, snap.pending, snap.state, snap.stateInfo = doc.Node, pending, doc.StagedState, doc.State
 	s.snapshots[snap.ID] = snap
-	for _, name := range snap.layers() {
+	return snap
+}
+
+func (s *Store) newSnapshotLocked(m Manifest) *Snapshot {
+	for _, name := range m.layers() {
 		if s.layers[name] == nil {
 			s.layers[name] = &layerRecord{}
 		}
 		s.layers[name].users++
 	}
-	return snap
+	return &Snapshot{Manifest: m, Durability: &Durability{settled: make(chan struct{})}, store: s}
 }
 
 // Get holds the snapshot with this id. Since a held snapshot is never deleted,
@@ -174,14 +184,42 @@ func (s *Store) Empty() bool {
 // durable. The snapshot is held and whole even if there is an error, which says
 // that it would not survive a crash and so must not be acknowledged.
 func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) {
-	doc := document{Version: manifestVersion, Manifest: m, Node: s.node, StagedState: state}
+	doc := s.document(m)
+	doc.StagedState = state
 	err := s.stage(doc)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	snap := s.registerLocked(doc)
+	snap := s.registerLocked(doc, true)
 	snap.holds++
 	s.startCommitLocked(snap)
 	return snap, err
+}
+
+// Borrow returns a transient snapshot, which keeps m's layers from being deleted
+// while it is held, and is not stored. They must be new, or held by the caller.
+func (s *Store) Borrow(m Manifest) *Snapshot {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.borrowLocked(m)
+}
+
+func (s *Store) borrowLocked(m Manifest) *Snapshot {
+	snap := s.newSnapshotLocked(m)
+	snap.transient, snap.holds = true, 1
+	close(snap.Durability.settled)
+	return snap
+}
+
+func (s *Store) document(m Manifest) document {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	doc := document{Version: manifestVersion, Manifest: m, Node: s.node, Origins: map[string]origin{}}
+	for _, name := range slices.Concat(m.Disk, m.Tools) {
+		if l := s.layers[name]; l != nil && l.origin.Key != "" {
+			doc.Origins[name] = l.origin
+		}
+	}
+	return doc
 }
 
 func (s *Store) stage(doc document) error {
@@ -213,7 +251,7 @@ func (s *Store) Sweep() error {
 		}
 		if snap.holds == 0 {
 			s.discardLocked(snap)
-		} else if snap.state != nil {
+		} else if snap.pending {
 			s.startCommitLocked(snap)
 		}
 	}
@@ -233,25 +271,27 @@ func (s *Store) discardLocked(snap *Snapshot) {
 	var unused []string
 	for _, name := range snap.layers() {
 		if s.layers[name].users--; s.layers[name].users == 0 {
-			delete(s.layers, name)
+			s.forgetLayerLocked(name)
 			unused = append(unused, name)
 		}
 	}
 	s.deleting.Go(func() {
 		s.deleters <- struct{}{}
 		defer func() { <-s.deleters }()
-		if err := s.remove(snap.ID, unused); err != nil {
+		if err := s.remove(snap, unused); err != nil {
 			slog.Warn("could not delete a snapshot; the next start will", "snapshot", snap.ID, "error", err)
 		}
 	})
 }
 
 // remove deletes the manifest first, so that none ever names a missing part.
-func (s *Store) remove(id string, layers []string) error {
-	if err := errors.Join(fsutil.Remove(s.stagedPath(id)), s.repo.Delete(repo.Manifests, manifestName(id))); err != nil {
-		return err
+func (s *Store) remove(snap *Snapshot, layers []string) (err error) {
+	if id := snap.ID; !snap.transient {
+		if err := errors.Join(fsutil.Remove(s.stagedPath(id)), s.repo.Delete(repo.Manifests, manifestName(id))); err != nil {
+			return err
+		}
+		err = s.repo.Delete(repo.States, id)
 	}
-	err := s.repo.Delete(repo.States, id)
 	for _, name := range layers {
 		err = errors.Join(err, s.backend.Drop(name))
 	}

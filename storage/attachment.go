@@ -82,20 +82,21 @@ func (s *service) serveFUSE(a *attachment, name string) error {
 
 // capture runs while the guest is frozen, so it only renames. It reports
 // whether the disk had changed.
-func (a *attachment) capture(args CaptureArgs) (bool, error) {
+func (a *attachment) capture(args CaptureArgs) (changed bool, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.broken != nil {
 		return false, a.broken
 	}
+	if args.Diff == "" {
+		return a.cut(args.DiskLayer)
+	}
 	staged := a.layers.pagesPath(args.MemoryLayer)
 	if err := os.Rename(args.Diff, staged); err != nil {
 		return false, err
 	}
-	var cut *layer.Handle
-	err := a.checkDiff(staged)
-	if err == nil {
-		cut, err = a.volume.Cut(a.layers.cutPath(args.DiskLayer))
+	if err = a.checkDiff(staged); err == nil {
+		changed, err = a.cut(args.DiskLayer)
 	}
 	if err != nil {
 		// The VMM has forgotten these pages, so they must go back for its next diff to join.
@@ -104,10 +105,15 @@ func (a *attachment) capture(args CaptureArgs) (bool, error) {
 		}
 		return false, errors.Join(err, a.broken)
 	}
+	return changed, nil
+}
+
+func (a *attachment) cut(name string) (changed bool, err error) {
+	cut, err := a.volume.Cut(a.layers.cutPath(name))
 	if cut == nil {
-		return false, nil
+		return false, err
 	}
-	e := a.layers.hold(args.DiskLayer)
+	e := a.layers.hold(name)
 	e.open.Lock()
 	e.handle = cut
 	e.open.Unlock()

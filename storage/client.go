@@ -149,6 +149,11 @@ func (a *Attachment) Capture(diff, memoryLayer, diskLayer string) (diskChanged b
 	return diskChanged, err
 }
 
+// Cut is Capture for the disk alone, to which the guest must have stopped writing.
+func (a *Attachment) Cut(diskLayer string) (diskChanged bool, err error) {
+	return a.Capture("", "", diskLayer)
+}
+
 // Abort fails the disk's I/O from now on, so that the VMM can be killed without
 // waiting for it.
 func (a *Attachment) Abort() error { return a.client.call("Abort", a.vm, &Empty{}) }

@@ -80,7 +80,7 @@ type Paths struct {
 	DiskIsDevice        bool
 }
 
-// CaptureArgs names the layers that a capture makes.
+// CaptureArgs names the layers that a capture makes. With no Diff it only cuts the disk.
 type CaptureArgs struct {
 	VM                     string
 	Diff                   string // the VMM's sparse file of changed pages

@@ -1,4 +1,4 @@
-// Package template gives snapshots names, and builds the base template.
+// Package template gives snapshots names.
 //
 // A template is an id, an optional name, and a snapshot for each of its tags.
 // It is one object in the repository, written before a change is acknowledged.
@@ -8,18 +8,15 @@
 package template
 
 import (
-	"encoding/json"
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/google/uuid"
-
 	"agentenv/internal/format"
-	"agentenv/internal/fsutil"
-	"agentenv/internal/ident"
 	"agentenv/repo"
 	"agentenv/snapshot"
 )
@@ -32,10 +29,21 @@ var ErrNotFound = errors.New("template not found")
 
 // record is a template as it is stored. A change makes a new one.
 type record struct {
-	Version int              `json:"version"`
-	ID      string           `json:"id"`
-	Name    string           `json:"name,omitempty"`
-	Tags    map[string]Build `json:"tags"`
+	Version int `json:"version"`
+	About
+	Tags map[string]Build `json:"tags"`
+	// Earlier are builds that have lost their tags, oldest first. Clients that pin
+	// a build by its id can still use them.
+	Earlier []Build `json:"earlier,omitempty"`
+}
+
+// About is what all of a template's tags have in common.
+type About struct {
+	ID      string    `json:"id"`
+	Name    string    `json:"name,omitempty"`
+	Public  bool      `json:"public,omitempty"`
+	Created time.Time `json:"created"`
+	Builds  int       `json:"builds"` // ever made of it
 }
 
 // Build is what one tag stands for.
@@ -43,23 +51,40 @@ type Build struct {
 	BuildID string `json:"buildID"`
 	snapshot.Pointer
 	CreatedAt time.Time `json:"createdAt"`
-	// Sandbox is what it is a snapshot of. Recipe identifies what it was built from instead.
+	// Sandbox is what it is a snapshot of. Recipe identifies what a built-in one was made from.
 	Sandbox string `json:"sandbox,omitempty"`
 	Recipe  string `json:"recipe,omitempty"`
+	// Startup is what was started in it, and is started again in a template that is built on it.
+	Startup Startup `json:"startup,omitzero"`
 
 	held *snapshot.Snapshot // if Snapshot was lost, its fallback or nil
 }
 
+// Startup is a command that a template has running, and one that says when it is ready.
+type Startup struct {
+	Start string `json:"start,omitempty"`
+	Ready string `json:"ready,omitempty"`
+}
+
 // Entry is one tag of one template.
 type Entry struct {
-	TemplateID, Name, Tag string
+	About
+	Tag string
 	Build
+}
+
+// Manifest describes the entry's snapshot, and is empty if that was lost.
+func (e Entry) Manifest() snapshot.Manifest {
+	if e.held == nil || e.held.ID != e.Snapshot {
+		return snapshot.Manifest{}
+	}
+	return e.held.Manifest
 }
 
 // Ref is how users refer to the entry.
 func (e Entry) Ref() string {
 	if e.Name == "" {
-		return e.TemplateID + ":" + e.Tag
+		return e.ID + ":" + e.Tag
 	}
 	return Namespace + "/" + e.Name + ":" + e.Tag
 }
@@ -79,11 +104,17 @@ type Catalog struct {
 	mu     sync.Mutex
 	byID   map[string]*record
 	byName map[string]*record
+	// promised has the ids of the names that are being built.
+	promised map[string]*promise
+	uses     map[string]Uses
 }
 
 // Open loads the templates and holds their snapshots.
 func Open(r *repo.Repo, snapshots *snapshot.Store) (*Catalog, error) {
-	c := &Catalog{repo: r, snapshots: snapshots, byID: map[string]*record{}, byName: map[string]*record{}}
+	c := &Catalog{
+		repo: r, snapshots: snapshots, byID: map[string]*record{}, byName: map[string]*record{},
+		promised: map[string]*promise{}, uses: map[string]Uses{},
+	}
 	names, err := r.List(repo.Templates)
 	if err != nil {
 		return nil, err
@@ -101,6 +132,9 @@ func Open(r *repo.Repo, snapshots *snapshot.Store) (*Catalog, error) {
 			build.held, _ = snapshots.Reclaim(build.Pointer) // Resolve reports a loss
 			t.Tags[tag] = build
 		}
+		for i := range t.Earlier {
+			t.Earlier[i].held, _ = snapshots.Reclaim(t.Earlier[i].Pointer)
+		}
 		c.index(t)
 	}
 	return c, nil
@@ -113,6 +147,7 @@ func (c *Catalog) index(t *record) {
 	if len(t.Tags) == 0 {
 		delete(c.byID, t.ID)
 		delete(c.byName, t.Name)
+		delete(c.uses, t.ID)
 		return
 	}
 	c.byID[t.ID] = t
@@ -128,35 +163,6 @@ func (c *Catalog) findLocked(name string) *record {
 	return c.byName[name]
 }
 
-// edit returns a copy of the template with this name or id, if there is one.
-func (c *Catalog) edit(name string) (record, bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	found := c.findLocked(name)
-	if found == nil {
-		return record{}, false
-	}
-	t := *found
-	t.Tags = maps.Clone(t.Tags)
-	return t, true
-}
-
-func (c *Catalog) store(t *record) error {
-	data, err := json.Marshal(t)
-	if err != nil {
-		return err
-	}
-	if name := t.ID + ".json"; len(t.Tags) == 0 {
-		err = c.repo.Delete(repo.Templates, name)
-	} else {
-		_, err = c.repo.Put(repo.Templates, name, fsutil.Bytes(data))
-	}
-	if err == nil {
-		c.index(t)
-	}
-	return err
-}
-
 // Resolve holds the snapshot that ref stands for.
 func (c *Catalog) Resolve(ref Ref) (Entry, *snapshot.Snapshot, error) {
 	c.mu.Lock()
@@ -165,82 +171,87 @@ func (c *Catalog) Resolve(ref Ref) (Entry, *snapshot.Snapshot, error) {
 	if t == nil {
 		// What is left after a loss has no name, and is offered by its own id.
 		if snap, err := c.snapshots.Get(ref.Name); err == nil {
-			return Entry{TemplateID: ref.Name, Tag: DefaultTag, Build: Build{Pointer: snapshot.Pointer{Snapshot: snap.ID}, held: snap}}, snap, nil
+			return Entry{About: About{ID: ref.Name}, Tag: DefaultTag, Build: Build{Pointer: snapshot.Pointer{Snapshot: snap.ID}, held: snap}}, snap, nil
 		}
 		return Entry{}, nil, fmt.Errorf("%w: %q", ErrNotFound, ref.Name)
 	}
-	build, ok := t.Tags[ref.tag()]
+	build, ok := t.build(ref.tag())
 	if !ok {
-		return Entry{}, nil, fmt.Errorf("%w: %q has no tag %q", ErrNotFound, ref.Name, ref.tag())
+		return Entry{}, nil, fmt.Errorf("%w: tag %q does not exist for template %q", ErrNotFound, ref.tag(), ref.Name)
 	}
 	snap, err := c.snapshots.Get(build.Snapshot)
 	if err != nil && build.held != nil {
 		err = fmt.Errorf("%w. An earlier one is kept as the template %q", err, build.held.ID)
 	}
-	return Entry{t.ID, t.Name, ref.tag(), build}, snap, err
+	return Entry{t.About, ref.tag(), build}, snap, err
 }
 
-// Put makes ref stand for snap, in place of what it stood for. With no name it
-// makes a template that has only an id. Only build's Sandbox and Recipe are used.
-func (c *Catalog) Put(ref Ref, snap *snapshot.Snapshot, build Build) (Entry, error) {
-	c.change.Lock()
-	defer c.change.Unlock()
-	t, found := c.edit(ref.Name)
-	if !found {
-		t = record{Version: recordVersion, ID: ident.New(), Name: ref.Name, Tags: map[string]Build{}}
+// build finds a tag, or else the id of a build.
+func (t *record) build(tag string) (Build, bool) {
+	if build, ok := t.Tags[tag]; ok {
+		return build, true
 	}
-	if t.Name == Base && build.Sandbox != "" {
-		return Entry{}, fmt.Errorf("%w %q: it is the built-in template's", ErrBadName, ref.Name)
-	}
-	replaced := t.Tags[ref.tag()]
-	build.BuildID, build.CreatedAt = uuid.NewString(), snap.CreatedAt
-	build.Pointer, build.held = snap.Succeed(replaced.held), snap.Hold()
-	t.Tags[ref.tag()] = build
-	if err := c.store(&t); err != nil {
-		snap.Release()
-		return Entry{}, err
-	}
-	replaced.held.Release()
-	return Entry{t.ID, t.Name, ref.tag(), build}, nil
-}
-
-// Delete removes one tag, or the whole template if ref has none. Sandboxes that
-// were started from it are not affected.
-func (c *Catalog) Delete(ref Ref) error {
-	c.change.Lock()
-	defer c.change.Unlock()
-	t, _ := c.edit(ref.Name)
-	if t.Name == Base {
-		return fmt.Errorf("%w %q: the built-in template cannot be deleted", ErrBadName, ref.Name)
-	}
-	var removed []Build
-	for tag, build := range t.Tags {
-		if ref.Tag == "" || ref.Tag == tag {
-			removed = append(removed, build)
-			delete(t.Tags, tag)
+	for _, build := range t.builds() {
+		if build.BuildID == tag {
+			return build, true
 		}
 	}
-	if len(removed) == 0 {
-		return fmt.Errorf("%w: %q", ErrNotFound, ref.Name)
-	}
-	if err := c.store(&t); err != nil {
-		return err
-	}
-	for _, build := range removed {
-		build.held.Release()
-	}
-	return nil
+	return Build{}, false
 }
 
-// List returns every tag of every template, in no order.
-func (c *Catalog) List() []Entry {
+// builds has one for each hold that the record has.
+func (t *record) builds() []Build {
+	return slices.AppendSeq(slices.Clone(t.Earlier), maps.Values(t.Tags))
+}
+
+// entries are newest first.
+func (t *record) entries() (entries []Entry) {
+	for tag, build := range t.Tags {
+		entries = append(entries, Entry{t.About, tag, build})
+	}
+	slices.SortFunc(entries, func(a, b Entry) int { return cmp.Or(b.CreatedAt.Compare(a.CreatedAt), cmp.Compare(a.Tag, b.Tag)) })
+	return entries
+}
+
+// Tags returns the tags of the template with this name or id, newest first.
+func (c *Catalog) Tags(name string) ([]Entry, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	var entries []Entry
-	for _, t := range c.byID {
-		for tag, build := range t.Tags {
-			entries = append(entries, Entry{t.ID, t.Name, tag, build})
-		}
+	t := c.findLocked(name)
+	if t == nil {
+		return nil, fmt.Errorf("%w: %q", ErrNotFound, name)
 	}
-	return entries
+	return t.entries(), nil
+}
+
+// List returns the tags of every template, in no order but that of Tags.
+func (c *Catalog) List() (templates [][]Entry) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, t := range c.byID {
+		templates = append(templates, t.entries())
+	}
+	return templates
+}
+
+// Uses counts the sandboxes created from a template since the server started.
+type Uses struct {
+	Count int
+	Last  time.Time
+}
+
+// Used counts one more.
+func (c *Catalog) Used(id string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.byID[id] != nil {
+		c.uses[id] = Uses{c.uses[id].Count + 1, time.Now().UTC()}
+	}
+}
+
+// Uses returns the count.
+func (c *Catalog) Uses(id string) Uses {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.uses[id]
 }

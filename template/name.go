@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -12,6 +13,8 @@ const (
 	Namespace = "default"
 	// DefaultTag is the tag of a reference that names none.
 	DefaultTag = "default"
+	// Base is the name of the built-in template.
+	Base = "base"
 )
 
 // ErrBadName means that a name cannot be used.
@@ -38,13 +41,28 @@ func ParseRef(text string) (Ref, error) {
 	return Ref{name, tag}, nil
 }
 
-// ParseNewName is ParseRef for a name that a user's snapshot is to be given.
+// ParseNewName is ParseRef for a name that a user's snapshot or build is to be given.
 func ParseNewName(text string) (Ref, error) {
 	ref, err := ParseRef(text)
 	if err == nil && ref.Name == Base {
 		err = fmt.Errorf("%w %q: it is the built-in template's", ErrBadName, Base)
 	}
 	return ref, err
+}
+
+// ParseTags parses tags, in any case. One may be written name:tag.
+func ParseTags(texts []string) (tags []string, err error) {
+	for _, text := range texts {
+		colon := strings.IndexByte(text, ':')
+		tag := strings.ToLower(text[colon+1:])
+		if colon == 0 || !validTag.MatchString(tag) {
+			return nil, fmt.Errorf("%w: the tag %.200q must be up to 128 letters, digits, dots, - and _", ErrBadName, text)
+		}
+		if !slices.Contains(tags, tag) {
+			tags = append(tags, tag)
+		}
+	}
+	return tags, nil
 }
 
 func (r Ref) tag() string {

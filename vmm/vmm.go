@@ -17,6 +17,13 @@ type Shape struct {
 	MemoryMB int `json:"memoryMB"`
 }
 
+// The limits of a shape. Firecracker takes no more CPUs, and the kernel needs the memory.
+const (
+	MaxCPUs     = 32
+	MinMemoryMB = 256
+	MaxMemoryMB = 1 << 20
+)
+
 // MemoryBytes is the size of the guest's memory and of its memory file.
 func (s Shape) MemoryBytes() int64 { return int64(s.MemoryMB) << 20 }
 

@@ -24,6 +24,9 @@ import (
 	"agentenv/snapshot"
 	"agentenv/storage"
 	"agentenv/template"
+	"agentenv/template/build"
+	"agentenv/template/images"
+	"agentenv/template/uploads"
 	"agentenv/vmm"
 )
 
@@ -46,6 +49,10 @@ type node struct {
 	runtime      *machine.Runtime
 	templates    *template.Catalog
 	sandboxes    *sandbox.Manager
+	uploads      *uploads.Store
+	images       *images.Library
+	builds       *build.Service
+	memoryBytes  int64 // the host's
 }
 
 func startNode(ctx context.Context, s *settings) (_ *node, err error) {
@@ -140,9 +147,10 @@ func (n *node) openStorage(ctx context.Context) error {
 	if err := unix.Sysinfo(&system); err != nil {
 		return err
 	}
+	n.memoryBytes = int64(system.Totalram) * int64(system.Unit)
 	n.storage, err = storage.Start(ctx, storage.Config{
 		Dirs: storage.Dirs(n.home), Frontend: n.disk, Command: []string{self, storageCommandName},
-		StagingBytes: cmp.Or(int64(n.stagingMB)<<20, int64(system.Totalram)*int64(system.Unit)/2),
+		StagingBytes: cmp.Or(int64(n.stagingMB)<<20, n.memoryBytes/2),
 	})
 	if err != nil {
 		return err
@@ -164,7 +172,7 @@ func (n *node) openNetwork(context.Context) (err error) {
 	return nil
 }
 
-// openState has templates and sandboxes take their holds before the sweep of what has none.
+// openState has every owner of snapshots take its holds before the sweep of what has none.
 func (n *node) openState(context.Context) (err error) {
 	n.snapshots, err = snapshot.Open(snapshot.Config{
 		Repo: n.storage.Repo(), Layers: n.storage, Staged: n.storage.Dirs().Staged(), Node: n.records.Node(),
@@ -173,7 +181,9 @@ func (n *node) openState(context.Context) (err error) {
 		return err
 	}
 	n.teardown.Push(n.snapshots.Close)
-	n.runtime = machine.NewRuntime(n.storage, n.links, n.snapshots, n.drivers()...)
+	if n.runtime, err = machine.Open(n.storage, n.links, n.snapshots, n.drivers()...); err != nil {
+		return err
+	}
 	n.teardown.Do(n.runtime.Wait)
 	if n.templates, err = template.Open(n.storage.Repo(), n.snapshots); err != nil {
 		return err
@@ -182,6 +192,9 @@ func (n *node) openState(context.Context) (err error) {
 		return err
 	}
 	n.teardown.Push(n.sandboxes.Close)
+	if err := n.openBuilds(); err != nil {
+		return err
+	}
 	return n.snapshots.Sweep()
 }
 
@@ -194,7 +207,8 @@ func (n *node) serve(context.Context) error {
 	waits, endWaits := context.WithCancel(context.Background())
 	api := httpapi.New(waits, httpapi.Config{
 		Sandboxes: n.sandboxes, Templates: n.templates, Key: n.key, Node: n.records.Node(), AutoPause: n.autoPause,
-		Domain: n.suffix,
+		Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
+		Domain: n.suffix, Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
 	})
 	server, accepting := proxy.New(n.sandboxes, api, n.key), make(chan struct{})
 	go func() {

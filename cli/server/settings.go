@@ -20,6 +20,7 @@ import (
 
 	"agentenv/ebpf"
 	"agentenv/host"
+	"agentenv/image"
 	"agentenv/internal/text"
 	"agentenv/storage"
 	"agentenv/vmm"
@@ -33,7 +34,8 @@ type settings struct {
 	tlsCert, tlsKey        string
 	vmm, disk              string
 	firecrackerURL         string
-	RegistryMirror         string
+	mirrors                map[string]string
+	registryMirror         string
 	autoPause              bool
 	base                   vmm.Shape
 	stagingMB              int
@@ -55,7 +57,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.StringVar(&s.vmm, "vmm", host.VMMAuto, "`VMM` of new sandboxes: auto, firecracker or qemu")
 	f.StringVar(&s.disk, "disk", storage.FrontendAuto, "`way` to serve disks: auto, ublk or fuse")
 	f.StringVar(&s.firecrackerURL, "firecracker-url", host.DefaultFirecrackerURL, "base `URL` of Firecracker's releases")
-	f.StringVar(&s.RegistryMirror, "registry-mirror", "", "where to pull a registry's images from instead, as comma-separated `registry=mirror` pairs")
+	f.StringVar(&s.registryMirror, "registry-mirror", "", "where to pull a registry's images from instead, as comma-separated `registry=mirror` pairs")
 	f.BoolVar(&s.autoPause, "auto-pause", true, "pause, rather than delete, an expired sandbox whose create did not say which")
 	f.IntVar(&s.base.CPUs, "base-cpus", 2, "CPUs of the base template")
 	f.IntVar(&s.base.MemoryMB, "base-memory-mb", 1024, "memory of the base template, in MiB")
@@ -152,6 +154,10 @@ func (s *settings) check() error {
 		}
 		s.resolvers = append(s.resolvers, resolver)
 	}
+	var err error
+	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
+		return fmt.Errorf("registry-mirror: %w", err)
+	}
 	switch {
 	case s.domain != "" && !validDomain.MatchString(s.domain):
 		return fmt.Errorf("domain must be a host name with no scheme, and perhaps a port, not %q", s.domain)
@@ -163,10 +169,10 @@ func (s *settings) check() error {
 		return fmt.Errorf("vmm must be auto, firecracker or qemu, not %q", s.vmm)
 	case !slices.Contains([]string{storage.FrontendAuto, storage.FrontendUblk, storage.FrontendFUSE}, s.disk):
 		return fmt.Errorf("disk must be auto, ublk or fuse, not %q", s.disk)
-	case s.base.CPUs < 1 || s.base.CPUs > 32:
-		return fmt.Errorf("base-cpus must be from 1 to 32, not %d", s.base.CPUs)
-	case s.base.MemoryMB < 256 || s.base.MemoryMB > 1<<20:
-		return fmt.Errorf("base-memory-mb must be from 256 to %d, not %d", 1<<20, s.base.MemoryMB)
+	case s.base.CPUs < 1 || s.base.CPUs > vmm.MaxCPUs:
+		return fmt.Errorf("base-cpus must be from 1 to %d, not %d", vmm.MaxCPUs, s.base.CPUs)
+	case s.base.MemoryMB < vmm.MinMemoryMB || s.base.MemoryMB > vmm.MaxMemoryMB:
+		return fmt.Errorf("base-memory-mb must be from %d to %d, not %d", vmm.MinMemoryMB, vmm.MaxMemoryMB, s.base.MemoryMB)
 	case s.stagingMB != 0 && (s.stagingMB < 256 || s.stagingMB > 1<<30):
 		return fmt.Errorf("staging-mb must be from 256 to %d, not %d", 1<<30, s.stagingMB)
 	}

@@ -10,7 +10,8 @@ import (
 	"strings"
 
 	"agentenv/host"
-	"agentenv/template"
+	"agentenv/sandbox/machine"
+	"agentenv/template/build"
 	"agentenv/vmm"
 	"agentenv/vmm/firecracker"
 	"agentenv/vmm/qemu"
@@ -55,14 +56,14 @@ func (n *node) drivers() (usable []vmm.Driver) {
 
 // chooseVMM takes the first VMM that is seen to restore the base template.
 func (n *node) chooseVMM(ctx context.Context) error {
-	builder := template.Builder{Catalog: n.templates, Runtime: n.runtime, Storage: n.storage}
 	var reasons []string
 	for _, c := range n.candidates {
 		if n.vmm != host.VMMAuto && n.vmm != c.name {
 			continue
 		}
 		if c.err == nil {
-			c.err = builder.EnsureBase(ctx, n.baseRecipe(c.driver))
+			n.runtime.UseGuest(n.guestOn(c.driver))
+			c.err = n.builds.EnsureBase(ctx, build.Recipe{Shape: n.base, Disk: n.assets.Base, DiskID: n.assets.BaseID})
 		}
 		if ctx.Err() != nil {
 			return errors.New("interrupted")
@@ -91,12 +92,11 @@ func (n *node) announceVMM(passedOver []string) {
 	}
 }
 
-func (n *node) baseRecipe(driver vmm.Driver) template.Recipe {
+func (n *node) guestOn(driver vmm.Driver) machine.Guest {
 	a := n.assets
-	return template.Recipe{
-		Driver: driver, Shape: n.base, HostCPU: cpuModel(),
-		Kernel: vmm.Kernel{Image: a.Kernel, Initramfs: a.Initramfs}, Tools: a.Tools, Disk: a.Base,
-		KernelID: a.BootID, ToolsID: a.ToolsID, DiskID: a.BaseID,
+	return machine.Guest{
+		Driver: driver, Kernel: vmm.Kernel{Image: a.Kernel, Initramfs: a.Initramfs}, Tools: a.Tools,
+		KernelID: a.BootID, ToolsID: a.ToolsID, HostCPU: cpuModel(),
 	}
 }
 

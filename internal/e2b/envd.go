@@ -49,6 +49,16 @@ func (e Envd) Health(ctx context.Context) error {
 	return resp.Body.Close()
 }
 
+// Get decodes the JSON that the daemon has at path.
+func (e Envd) Get(ctx context.Context, path string, out any) error {
+	resp, err := e.request(ctx, http.MethodGet, path, "", nil)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	return json.NewDecoder(io.LimitReader(resp.Body, maxOutput)).Decode(out)
+}
+
 // Control calls a control route. It works only on a guest that is reached without the proxy.
 func (e Envd) Control(ctx context.Context, route string, in any) error {
 	body, err := json.Marshal(in)
@@ -75,37 +85,54 @@ type processFrame struct {
 		Data struct{ Stdout, Stderr []byte }
 		End  *struct{ Error string }
 	}
-	Error *struct{ Message string }
+	Error *struct{ Code, Message string }
 }
 
 // Run runs a command in a login shell, as the SDKs do, and returns its standard
 // output. A failed command's error has its standard error.
 func (e Envd) Run(ctx context.Context, command string) (string, error) {
+	var stdout, stderr []byte
+	err := e.Follow(ctx, command, func(out, errOut []byte) error {
+		if stdout, stderr = append(stdout, out...), append(stderr, errOut...); len(stdout)+len(stderr) > maxOutput {
+			return fmt.Errorf("over %d bytes of output", maxOutput)
+		}
+		return nil
+	})
+	if err != nil {
+		err = fmt.Errorf("run %q: %w: %q", command, err, stderr[:min(len(stderr), 4096)])
+	}
+	return string(stdout), err
+}
+
+// Follow is Run for a command whose output is wanted as it comes. flags are
+// headers to set. The command runs on if ctx ends.
+func (e Envd) Follow(ctx context.Context, command string, output func(stdout, stderr []byte) error, flags ...string) error {
 	start, err := json.Marshal(map[string]any{
 		"process": map[string]any{"cmd": "/bin/bash", "args": []string{"-l", "-c", command}}, "stdin": false,
 	})
 	if err != nil {
-		return "", err
+		return err
 	}
 	body := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(start))), start...)
-	resp, err := e.request(ctx, http.MethodPost, "/process.Process/Start", "application/connect+json", body)
+	resp, err := e.request(ctx, http.MethodPost, "/process.Process/Start", "application/connect+json", body, flags...)
 	if err != nil {
-		return "", err
+		return err
 	}
 	defer resp.Body.Close()
-	var stdout, stderr []byte
-	for stream := io.LimitReader(resp.Body, maxOutput); ; {
-		frame, err := readFrame(stream)
-		if err != nil {
-			return string(stdout), fmt.Errorf("run %q: %w", command, err)
+	for {
+		frame, err := readFrame(io.LimitReader(resp.Body, maxOutput))
+		if err == nil {
+			err = output(frame.Event.Data.Stdout, frame.Event.Data.Stderr)
 		}
-		stdout, stderr = append(stdout, frame.Event.Data.Stdout...), append(stderr, frame.Event.Data.Stderr...)
+		if err != nil {
+			return err
+		}
 		if end := frame.Event.End; end != nil {
-			_, err = io.Copy(io.Discard, stream) // so that the connection can be used again
+			_, err = io.Copy(io.Discard, io.LimitReader(resp.Body, maxOutput)) // so that the connection can be used again
 			if end.Error != "" {
-				err = fmt.Errorf("run %q: %s: %q", command, end.Error, stderr)
+				err = errors.New(end.Error)
 			}
-			return string(stdout), err
+			return err
 		}
 	}
 }
@@ -120,7 +147,7 @@ func readFrame(r io.Reader) (frame processFrame, err error) {
 		err = json.Unmarshal(payload, &frame)
 	}
 	if err == nil && frame.Error != nil {
-		err = errors.New(frame.Error.Message)
+		err = errors.New(frame.Error.Code + ": " + frame.Error.Message)
 	}
 	return frame, err
 }

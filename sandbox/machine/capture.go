@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"agentenv/envd/api"
 	"agentenv/internal/ident"
 	"agentenv/snapshot"
 	"agentenv/vmm"
@@ -29,6 +30,19 @@ const stateAllowance = 4 << 20
 //
 // ctx ends only the wait for room in staging: a capture that is cut short saves nothing.
 func (m *Machine) Capture(ctx context.Context, after After) (*snapshot.Snapshot, error) {
+	return m.capture(ctx, after, false)
+}
+
+// CaptureTemplate is Capture for a snapshot whose disk may be used without its
+// memory. The guest stays frozen.
+func (m *Machine) CaptureTemplate(ctx context.Context) (*snapshot.Snapshot, error) {
+	if err := m.control(ctx, api.RouteSync, nil); err != nil {
+		return nil, err
+	}
+	return m.capture(ctx, StayFrozen, true)
+}
+
+func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snapshot.Snapshot, error) {
 	m.busy.Lock()
 	defer m.busy.Unlock()
 	release, err := m.rt.storage.Reserve(ctx, m.current.MemoryBytes()+stateAllowance)
@@ -48,6 +62,7 @@ func (m *Machine) Capture(ctx context.Context, after After) (*snapshot.Snapshot,
 		err = m.Thaw()
 	}
 	// From the cut on, the machine's next capture needs these layers whatever else fails.
+	next.Synced = synced
 	snap, stageErr := m.rt.snapshots.Add(next, state)
 	m.latest.Release()
 	m.latest, m.current = snap, next
@@ -94,6 +109,10 @@ func (m *Machine) freezeAndCut() (next snapshot.Manifest, state []byte, err erro
 // Thaw lets a frozen guest run on. One that cannot is killed, so that it is
 // never shown as running.
 func (m *Machine) Thaw() error {
+	if m.frozenFS != nil {
+		m.thawFS()
+		return nil
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), captureTimeout)
 	defer cancel()
 	if err := m.vm.Thaw(ctx); err != nil {

@@ -15,6 +15,7 @@ import (
 
 	"agentenv/envd/api"
 	"agentenv/internal/ident"
+	"agentenv/snapshot"
 )
 
 // maxReply bounds what is read of a control reply: the guest is not trusted.
@@ -27,6 +28,7 @@ const clockTolerance = 250 * time.Millisecond
 // Init gives the guest an identity, the time and fresh entropy.
 func (m *Machine) Init(ctx context.Context, identity api.Init) error {
 	identity.Entropy = ident.Bytes(64)
+	m.current.Defaults = m.current.Defaults.With(defaultsOf(identity))
 	var sent time.Time
 	err := m.control(ctx, api.RouteInit, func() any {
 		sent = time.Now()
@@ -37,6 +39,10 @@ func (m *Machine) Init(ctx context.Context, identity api.Init) error {
 		return err
 	}
 	return m.setClock(ctx)
+}
+
+func defaultsOf(identity api.Init) snapshot.Defaults {
+	return snapshot.Defaults{Env: identity.EnvVars, User: identity.DefaultUser, Workdir: identity.DefaultWorkdir}
 }
 
 // CorrectClock sets the guest's clock if freezes may have left it far enough
@@ -69,9 +75,6 @@ func (m *Machine) setClock(ctx context.Context) (err error) {
 	return err
 }
 
-// Sync has the guest write its dirty file data to its disk.
-func (m *Machine) Sync(ctx context.Context) error { return m.control(ctx, api.RouteSync, nil) }
-
 // control calls one of envd's control routes, waiting for envd to listen if need
 // be. body, which may be nil, is called at the last moment.
 func (m *Machine) control(ctx context.Context, route string, body func() any) error {
@@ -92,17 +95,36 @@ func (m *Machine) control(ctx context.Context, route string, body func() any) er
 	if err := writeControl(conn, route, payload); err != nil {
 		return errors.Join(ctx.Err(), err)
 	}
-	resp, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxReply)), nil)
-	if err != nil {
-		return fmt.Errorf("envd %s: %w", route, errors.Join(ctx.Err(), err))
+	if err := readReply(conn, route); err != nil {
+		return errors.Join(ctx.Err(), err)
 	}
-	defer resp.Body.Close()
-	if resp.StatusCode == http.StatusNoContent {
+	return nil
+}
+
+// Refusal is envd's answer to a control call that failed.
+type Refusal api.Error
+
+func (r *Refusal) Error() string { return strings.ToValidUTF8(r.Message, "?") }
+
+func readReply(r io.Reader, route string) error {
+	resp, err := http.ReadResponse(bufio.NewReader(io.LimitReader(r, maxReply)), nil)
+	if err != nil {
+		return fmt.Errorf("envd %s: %w", route, err)
+	}
+	if resp.StatusCode == http.StatusNoContent || resp.StatusCode == http.StatusSwitchingProtocols {
 		return nil
 	}
-	var failure api.Error
-	_ = json.NewDecoder(resp.Body).Decode(&failure) // the status stands without it
-	return fmt.Errorf("envd %s: status %d: %q", route, resp.StatusCode, failure.Message)
+	return refusalOf(resp, route)
+}
+
+func refusalOf(resp *http.Response, route string) error {
+	var failure Refusal
+	_ = json.NewDecoder(io.LimitReader(resp.Body, maxReply)).Decode(&failure) // the status stands without it
+	failure.Code = resp.StatusCode
+	if failure.Code != http.StatusBadRequest && failure.Code != http.StatusInsufficientStorage {
+		failure.Message = fmt.Sprintf("envd %s: status %d: %q", route, failure.Code, failure.Message)
+	}
+	return &failure
 }
 
 func writeControl(w io.Writer, target string, payload []byte) error {

@@ -20,7 +20,9 @@ import (
 type Machine struct {
 	rt          *Runtime
 	id          string
-	startMemory []string // the layers of the file that the VMM maps
+	origins     []*snapshot.Snapshot // hold the layers that it starts on
+	startMemory []string             // the layers of the file that the VMM maps
+	unmounted   bool                 // its guest has not been given its disk as a root
 
 	vm    vmm.VM
 	disk  *storage.Attachment
@@ -31,8 +33,10 @@ type Machine struct {
 	busy    sync.Mutex
 	current snapshot.Manifest  // what the next capture is laid over
 	latest  *snapshot.Snapshot // holds current's layers, once there has been a capture
+	cut     *snapshot.Snapshot // holds the disk's, if it has since been cut alone
 	undo    undo.Stack
 
+	frozenFS  *Conn // the guest's filesystem is frozen until this is closed
 	frozenAt  time.Time
 	frozenFor time.Duration // in all, since the guest's clock was set
 
@@ -42,6 +46,9 @@ type Machine struct {
 // start gathers the VM's resources and hands them to launch.
 func (m *Machine) start(keepCached bool, launch func(vmm.Driver, vmm.Spec) (vmm.VM, error)) (err error) {
 	defer m.undo.OnError(&err)
+	for _, origin := range m.origins {
+		m.undo.Do(origin.Hold().Release)
+	}
 	from, uid := m.current, m.rt.newUID()
 	driver := m.rt.drivers[from.VMM]
 	if driver == nil {
@@ -113,6 +120,7 @@ func (m *Machine) Stop() {
 				slog.Warn("a VM's teardown failed", "vm", m.id, "error", err)
 			}
 			m.latest.Release()
+			m.cut.Release()
 		}()
 	})
 }

@@ -18,6 +18,7 @@ import (
 	"agentenv/ebpf"
 	"agentenv/envd/api"
 	"agentenv/internal/ident"
+	"agentenv/repo"
 	"agentenv/snapshot"
 	"agentenv/storage"
 	"agentenv/vmm"
@@ -43,14 +44,16 @@ type Runtime struct {
 	network   *ebpf.Network
 	snapshots *snapshot.Store
 	drivers   map[string]vmm.Driver
+	blanks    blanks
 
 	nextUID  atomic.Uint32
 	starting chan struct{} // bounds starts, so that a burst does not make every one of them late
 	machines sync.WaitGroup
 }
 
-// NewRuntime returns a runtime that can restore the snapshots of any of drivers.
-func NewRuntime(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, drivers ...vmm.Driver) *Runtime {
+// Open returns a runtime that can restore the snapshots of any of drivers. It
+// holds the blank snapshots that are stored.
+func Open(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, drivers ...vmm.Driver) (_ *Runtime, err error) {
 	r := &Runtime{
 		storage: st, network: network, snapshots: snapshots,
 		drivers:  map[string]vmm.Driver{},
@@ -60,32 +63,26 @@ func NewRuntime(st *storage.Client, network *ebpf.Network, snapshots *snapshot.S
 		r.drivers[d.Name()] = d
 	}
 	r.nextUID.Store(rand.Uint32N(uidCount)) // apart from any other server's on this host
-	return r
+	r.blanks.shelf, err = snapshot.OpenShelf[blankLabel](snapshots, repo.Blanks)
+	return r, err
 }
 
 // Wait returns once every machine has been stopped and has given back all it had.
 func (r *Runtime) Wait() { r.machines.Wait() }
 
-// Boot starts a kernel on the VMM, shape, disk and tools that from names, and
-// returns when envd has made the disk its root.
-func (r *Runtime) Boot(ctx context.Context, from snapshot.Manifest, kernel vmm.Kernel) (*Machine, error) {
-	ctx, cancel := context.WithTimeout(ctx, bootTimeout)
-	defer cancel()
-	m := r.newMachine(from, nil)
-	err := m.start(false, func(d vmm.Driver, spec vmm.Spec) (vmm.VM, error) { return d.Boot(ctx, spec, kernel) })
-	if err != nil {
-		return nil, err
-	}
-	if err := m.control(ctx, api.RouteRoot, nil); err != nil {
-		return nil, m.abandon(fmt.Errorf("boot: %w", err))
-	}
-	return m, nil
-}
-
 // Restore starts a machine from snap, and returns when envd has taken identity,
 // whose clock and entropy it fills in. popular says that snap is likely to be
-// restored again, and so is worth keeping cached.
+// restored again, and so is worth keeping cached. A snapshot that is only a disk
+// is given to the blank snapshot of its shape.
 func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
+	if snap.DiskOnly() {
+		return r.startFromDisk(ctx, snap, identity)
+	}
+	return r.restore(ctx, snap, r.newMachine(snap.Manifest, snap), identity, popular)
+}
+
+// restore starts m with the VMM's state in snap.
+func (r *Runtime) restore(ctx context.Context, snap *snapshot.Snapshot, m *Machine, identity api.Init, popular bool) (*Machine, error) {
 	select {
 	case r.starting <- struct{}{}:
 	case <-ctx.Done():
@@ -102,7 +99,6 @@ func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity
 	if err != nil {
 		return nil, err
 	}
-	m := r.newMachine(snap.Manifest, snap)
 	err = m.start(popular, func(d vmm.Driver, spec vmm.Spec) (vmm.VM, error) { return d.Restore(ctx, spec, saved) })
 	if err != nil {
 		return nil, err
@@ -113,12 +109,9 @@ func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity
 	return m, nil
 }
 
-func (r *Runtime) newMachine(from snapshot.Manifest, origin *snapshot.Snapshot) *Machine {
-	m := &Machine{rt: r, id: ident.New(), startMemory: from.Memory, current: from}
-	if origin != nil {
-		m.undo.Do(origin.Hold().Release)
-	}
-	return m
+// newMachine prepares a machine on from's layers, which origins hold.
+func (r *Runtime) newMachine(from snapshot.Manifest, origins ...*snapshot.Snapshot) *Machine {
+	return &Machine{rt: r, id: ident.New(), origins: origins, startMemory: from.Memory, current: from}
 }
 
 func (r *Runtime) newUID() int { return firstUID + int(r.nextUID.Add(1)%uidCount) }

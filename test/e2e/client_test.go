@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net/url"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -171,4 +172,34 @@ func (s *server) deleteEverything() {
 	for _, snapshot := range snapshots {
 		s.call("DELETE", "/templates/"+url.PathEscape(snapshot.SnapshotID), nil, nil)
 	}
+	var templates []struct {
+		TemplateID string
+		Aliases    []string
+	}
+	s.call("GET", "/templates", nil, &templates)
+	for _, template := range templates {
+		if !slices.Contains(template.Aliases, "base") {
+			s.call("DELETE", "/templates/"+template.TemplateID, nil, nil)
+		}
+	}
+	for images := s.images(""); len(images) > 0; images = s.images("") {
+		s.call("DELETE", "/images?image="+url.QueryEscape(images[0].Image), nil, nil)
+	}
+}
+
+type storedImage struct {
+	Image, Status, Error string
+	DiskSizeMB           int
+	Layers               []struct {
+		Digest     string
+		Size, Done int64
+		Reused     bool
+	}
+}
+
+// images lists those with this name, or all.
+func (s *server) images(name string) (images []storedImage) {
+	s.t.Helper()
+	s.call("GET", "/images?image="+url.QueryEscape(name), nil, &images)
+	return images
 }

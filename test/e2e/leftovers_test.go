@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"io/fs"
 	"os"
@@ -49,7 +50,8 @@ func takeInventory(t *testing.T, s *server) (i inventory) {
 	slices.Sort(i.processes)
 	slices.Sort(i.handles)
 	i.host = hostObjects(t, s.home)
-	i.repo = filesUnder(s.path("repo"))
+	blanks := filesOfBlanks(s.path("repo"))
+	i.repo = slices.DeleteFunc(filesUnder(s.path("repo")), func(file string) bool { return slices.Contains(blanks, file) })
 	disks, _ := os.ReadDir(s.path("run/fuse"))
 	for _, disk := range disks {
 		if strings.HasPrefix(disk.Name(), "disk-") {
@@ -60,8 +62,28 @@ func takeInventory(t *testing.T, s *server) (i inventory) {
 	for _, vm := range vms {
 		i.working = append(i.working, vm.Name())
 	}
-	i.working = slices.Concat(i.working, filesUnder(s.path("work")), filesUnder(s.path("run/staging")))
+	i.working = slices.Concat(i.working, filesUnder(s.path("work")), filesUnder(s.path("run/staging")), filesUnder(s.path("uploads/partial")))
 	return i
+}
+
+// filesOfBlanks lists what is kept, by design, for each shape that has been used.
+func filesOfBlanks(repo string) (files []string) {
+	read := func(file string, into any) {
+		data, _ := os.ReadFile(repo + file)
+		_ = json.Unmarshal(data, into) // what cannot be read stays in the inventory
+		files = append(files, file)
+	}
+	for _, name := range filesUnder(repo + "/blanks") {
+		var entry struct{ Snapshot string }
+		var manifest struct{ Memory []string }
+		read("/blanks"+name, &entry)
+		read("/snapshots/"+entry.Snapshot+".json", &manifest)
+		files = append(files, "/states/"+entry.Snapshot)
+		for _, layer := range manifest.Memory {
+			files = append(files, "/layers/"+layer)
+		}
+	}
+	return files
 }
 
 func hostObjects(t *testing.T, home string) (objects []string) {

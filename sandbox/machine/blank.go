@@ -1,0 +1,148 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"agentenv/envd/api"
+	"agentenv/snapshot"
+	"agentenv/vmm"
+)
+
+// maxBlanks bounds the shapes whose blank snapshot is kept. The oldest goes first.
+const maxBlanks = 32
+
+// Guest is what machines run that start from a disk alone.
+type Guest struct {
+	Driver vmm.Driver
+	Kernel vmm.Kernel
+	Tools  string // a sparse ext4 image
+	// The fingerprints of Kernel and Tools.
+	KernelID, ToolsID string
+	HostCPU           string
+}
+
+// ID changes with anything that makes a snapshot of the guest stale.
+func (g Guest) ID() string {
+	return fmt.Sprintf("%s %s; kernel %s, tools %s; %s", g.Driver.Name(), g.Driver.Version(), g.KernelID, g.ToolsID, g.HostCPU)
+}
+
+// blanks are the snapshots, one for each shape, of a guest that has booted and
+// waits for a disk. Nothing else boots a kernel.
+type blanks struct {
+	guest  Guest
+	shelf  *snapshot.Shelf[blankLabel]
+	making sync.Map // a *sync.Mutex by key
+}
+
+type blankLabel struct {
+	Guest string    `json:"guest"`
+	Made  time.Time `json:"made"`
+}
+
+// UseGuest sets what disks are started on. No start may be under way.
+func (r *Runtime) UseGuest(g Guest) { r.blanks.guest = g }
+
+// Guest is what UseGuest was given.
+func (r *Runtime) Guest() Guest { return r.blanks.guest }
+
+// blank holds the blank snapshot of a shape, which it makes if need be.
+func (r *Runtime) blank(ctx context.Context, shape vmm.Shape) (*snapshot.Snapshot, error) {
+	b := &r.blanks
+	key := fmt.Sprintf("%d CPUs, %d MiB; %s", shape.CPUs, shape.MemoryMB, b.guest.ID())
+	if snap, _ := b.shelf.Get(key); snap != nil {
+		return snap, nil
+	}
+	turn, _ := b.making.LoadOrStore(key, new(sync.Mutex))
+	turn.(*sync.Mutex).Lock()
+	defer turn.(*sync.Mutex).Unlock()
+	if snap, _ := b.shelf.Get(key); snap != nil {
+		return snap, nil
+	}
+	slog.Info("booting a kernel for a new shape", "cpus", shape.CPUs, "memoryMB", shape.MemoryMB)
+	snap, err := r.makeBlank(ctx, shape)
+	if err != nil {
+		return nil, fmt.Errorf("boot %d CPUs and %d MiB: %w", shape.CPUs, shape.MemoryMB, err)
+	}
+	if err := errors.Join(b.shelf.Put(ctx, key, snap, blankLabel{b.guest.ID(), snap.CreatedAt}), b.prune(maxBlanks)); err != nil {
+		snap.Release()
+		return nil, err
+	}
+	return snap, nil
+}
+
+func (r *Runtime) makeBlank(ctx context.Context, shape vmm.Shape) (*snapshot.Snapshot, error) {
+	ctx, cancel := context.WithTimeout(ctx, bootTimeout)
+	defer cancel()
+	g := r.blanks.guest
+	tools, err := r.Import(ctx, g.Tools, g.ToolsID)
+	if err != nil {
+		return nil, err
+	}
+	defer tools.Release()
+	m := r.newMachine(snapshot.Manifest{
+		Shape: shape, VMM: g.Driver.Name(), Guest: g.KernelID, Envd: api.Version, HostCPU: g.HostCPU,
+		Tools: tools.Disk, ToolsBytes: int64(tools.DiskMB) << 20,
+	}, tools)
+	if err := m.start(false, func(d vmm.Driver, spec vmm.Spec) (vmm.VM, error) { return d.Boot(ctx, spec, g.Kernel) }); err != nil {
+		return nil, err
+	}
+	defer m.Stop()
+	if err := m.Init(ctx, api.Init{}); err != nil {
+		return nil, m.Explain(err)
+	}
+	return m.Capture(ctx, StayFrozen)
+}
+
+// DiscardBlanks has every shape booted again.
+func (r *Runtime) DiscardBlanks() error { return r.blanks.prune(0) }
+
+// prune keeps only the newest blanks of the present guest.
+func (b *blanks) prune(keep int) (err error) {
+	labels := b.shelf.Labels()
+	newestFirst := func(x, y string) int { return labels[y].Made.Compare(labels[x].Made) }
+	for _, key := range slices.SortedFunc(maps.Keys(labels), newestFirst) {
+		if labels[key].Guest == b.guest.ID() && keep > 0 {
+			keep--
+		} else {
+			err = errors.Join(err, b.shelf.Remove(key))
+		}
+	}
+	return err
+}
+
+// Unmounted starts a machine of disk's shape whose guest has the disk but has not mounted it.
+func (r *Runtime) Unmounted(ctx context.Context, disk *snapshot.Snapshot, identity api.Init) (*Machine, error) {
+	blank, err := r.blank(ctx, disk.Shape)
+	if err != nil {
+		return nil, err
+	}
+	defer blank.Release()
+	from := blank.Manifest
+	from.ID, from.Disk, from.DiskMB = disk.ID, disk.Disk, disk.DiskMB
+	m := r.newMachine(from, blank, disk)
+	m.unmounted = true
+	defaults := disk.Defaults.With(defaultsOf(identity))
+	identity.EnvVars, identity.DefaultUser, identity.DefaultWorkdir = defaults.Env, defaults.User, defaults.Workdir
+	return r.restore(ctx, blank, m, identity, true)
+}
+
+func (r *Runtime) startFromDisk(ctx context.Context, disk *snapshot.Snapshot, identity api.Init) (*Machine, error) {
+	m, err := r.Unmounted(ctx, disk, identity)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, restoreTimeout)
+	defer cancel()
+	if err := m.control(ctx, api.RouteRoot, nil); err != nil {
+		return nil, m.abandon(fmt.Errorf("the guest could not mount its disk: %w", err))
+	}
+	m.unmounted = false
+	return m, nil
+}

@@ -1,0 +1,88 @@
+package build
+
+import (
+	"cmp"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/moby/buildkit/frontend/dockerfile/shell"
+
+	"agentenv/envd/api"
+	"agentenv/snapshot"
+)
+
+// scope is what the steps so far have set for those that follow.
+type scope struct {
+	env, args     map[string]string
+	user, workdir string
+	// What an empty USER or WORKDIR goes back to.
+	baseUser, baseWorkdir string
+}
+
+func newScope(d snapshot.Defaults, baseUser, baseWorkdir string) scope {
+	s := scope{
+		env: map[string]string{}, args: map[string]string{}, user: d.User, workdir: d.Workdir,
+		baseUser: cmp.Or(baseUser, "root"), baseWorkdir: cmp.Or(baseWorkdir, "/"),
+	}
+	maps.Copy(s.env, d.Env)
+	return s
+}
+
+// kept is what the template's sandboxes get.
+func (s scope) kept() snapshot.Defaults {
+	return snapshot.Defaults{Env: maps.Clone(s.env), User: s.user, Workdir: s.workdir}
+}
+
+// current is what a step gets. As in Docker, an ENV hides an ARG.
+func (s scope) current() snapshot.Defaults { return snapshot.Defaults{Env: s.args}.With(s.kept()) }
+
+// variables looks names up as a process of the next step would see them.
+type variables struct {
+	env map[string]string
+	// account gives HOME, USER or LOGNAME, which only the guest knows.
+	account func(name string) string
+}
+
+func (v variables) Keys() []string { return slices.Collect(maps.Keys(v.env)) }
+
+func (v variables) Get(name string) (string, bool) {
+	if value, set := v.env[name]; set {
+		return value, true
+	}
+	switch name {
+	case "PATH":
+		return api.DefaultPath, true
+	case "HOME", "USER", "LOGNAME":
+		return v.account(name), true
+	}
+	return "", false
+}
+
+// expand replaces $NAME and ${NAME…} in text. All else is kept as it is: quotes,
+// $(commands), and every backslash but one before a $, which makes that plain.
+func expand(text string, vars variables) (string, error) {
+	if !strings.Contains(text, "$") {
+		return text, nil
+	}
+	lexer := shell.NewLex('\\')
+	lexer.SkipProcessQuotes = true
+	expanded, _, err := lexer.ProcessWord(strings.NewReplacer(`\$`, `\$`, `\`, `\\`).Replace(text), vars)
+	return expanded, err
+}
+
+// within makes dir absolute. The default directory, if there is none, is home.
+func (s scope) within(dir string, vars variables) string {
+	base := s.workdir
+	switch {
+	case path.IsAbs(dir):
+		return path.Clean(dir)
+	case dir == "~" || strings.HasPrefix(dir, "~/"):
+		base, dir = "", dir[1:]
+	}
+	if base == "" {
+		base, _ = vars.Get("HOME")
+	}
+	return path.Join("/", base, dir)
+}

@@ -1,0 +1,324 @@
+// Package images turns container images into disks, and keeps them by name.
+//
+// An image is converted for one size of filesystem, and each of its layers
+// becomes one layer of the disk, shared with every image that has the same
+// layers below it.
+//
+// Invariants:
+//   - A conversion belongs to the library, not to the request that began it.
+//   - A name is stored only once its disk is durable, and a failed conversion
+//     changes no name and leaves no layer.
+//   - Of two conversions of one name, the one that began later is kept.
+//
+// Lock order: Library.storing, then Library.mu, then Conversion.mu.
+package images
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"reflect"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"agentenv/image"
+	"agentenv/repo"
+	"agentenv/sandbox/machine"
+	"agentenv/snapshot"
+	"agentenv/template/uploads"
+	"agentenv/vmm"
+)
+
+// The sizes that an image's filesystem may have, in MiB.
+const (
+	DefaultDiskMB = 16 << 10
+	MinDiskMB     = 64
+	MaxDiskMB     = 256 << 10
+)
+
+// A failure is listed for failureRetention, so that whoever polls finds it.
+const failureRetention = 10 * time.Minute
+
+var errStopping = errors.New("the server is shutting down")
+
+// Config is what a Library works with.
+type Config struct {
+	Runtime    *machine.Runtime
+	Snapshots  *snapshot.Store
+	Uploads    *uploads.Store
+	Registries image.Registries
+	// Shape is that of the machines that convert, and of an image's sandboxes unless they choose.
+	Shape vmm.Shape
+	// EmptyDisk writes a sparse, empty ext4 image.
+	EmptyDisk func(ctx context.Context, path string, sizeMB int) error
+}
+
+// Library is every image on this node. It is safe for concurrent use.
+type Library struct {
+	Config
+	shelf *snapshot.Shelf[Stored]
+	slots chan struct{} // one for each conversion that may run machines
+
+	ctx     context.Context
+	stop    context.CancelCauseFunc
+	running sync.WaitGroup
+	storing sync.Mutex
+
+	mu         sync.Mutex
+	converting map[key][]*Conversion // oldest first
+	failed     map[key]*Conversion
+}
+
+type key struct {
+	name   string
+	diskMB int
+}
+
+func (k key) String() string { return fmt.Sprintf("%s %d", k.name, k.diskMB) }
+
+// Stored describes a converted image.
+type Stored struct {
+	Name      string    `json:"name"`
+	DiskMB    int       `json:"diskMB"`
+	Digest    string    `json:"digest"` // of its config
+	CreatedAt time.Time `json:"createdAt"`
+	Layers    []Layer   `json:"layers"`
+	// User and Workdir are the image's own, and may be empty.
+	User    string `json:"user,omitempty"`
+	Workdir string `json:"workdir,omitempty"`
+	// Uploaded says that it came from an archive, so that no registry knows better.
+	Uploaded bool `json:"uploaded,omitempty"`
+}
+
+// Layer is one layer of an image, and how much of it has been read.
+type Layer struct {
+	Digest string `json:"digest"`
+	Size   int64  `json:"size"`
+	Done   int64  `json:"done"`
+	Reused bool   `json:"reused"`
+}
+
+// Open holds the stored images.
+func Open(cfg Config) (*Library, error) {
+	shelf, err := snapshot.OpenShelf[Stored](cfg.Snapshots, repo.Images)
+	if err != nil {
+		return nil, err
+	}
+	l := &Library{
+		Config: cfg, shelf: shelf, slots: make(chan struct{}, max(2, runtime.NumCPU())),
+		converting: map[key][]*Conversion{}, failed: map[key]*Conversion{},
+	}
+	l.ctx, l.stop = context.WithCancelCause(context.Background())
+	return l, nil
+}
+
+// Close ends the conversions that are under way.
+func (l *Library) Close() {
+	l.mu.Lock()
+	l.stop(errStopping)
+	l.mu.Unlock()
+	l.running.Wait()
+}
+
+// Request asks for an image.
+type Request struct {
+	Name string
+	// DiskMB is zero for whatever size is stored, or else the default.
+	DiskMB int
+	// Refresh asks the registry even if the image is stored.
+	Refresh     bool
+	Credentials *image.Credentials
+	// Upload is the hash of an archive to read instead of a registry.
+	Upload string
+}
+
+func (l *Library) check(r *Request) (err error) {
+	if r.Name, err = image.Canonical(r.Name); err != nil {
+		return err
+	}
+	if r.DiskMB != 0 && (r.DiskMB < MinDiskMB || r.DiskMB > MaxDiskMB) {
+		return fmt.Errorf("%w: diskSizeMB must be from %d to %d, not %d", image.ErrInvalid, MinDiskMB, MaxDiskMB, r.DiskMB)
+	}
+	if r.Upload != "" {
+		if _, err := l.Uploads.Find(r.Upload); err != nil {
+			return err
+		}
+	}
+	return r.Credentials.Check()
+}
+
+// Begin returns the conversion that serves a request: a finished one if the
+// image is stored, one that is under way, or else a new one. The caller releases it.
+func (l *Library) Begin(r Request) (*Conversion, error) {
+	if err := l.check(&r); err != nil {
+		return nil, err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ctx.Err() != nil {
+		return nil, errStopping
+	}
+	r.DiskMB = cmp.Or(r.DiskMB, l.usualSize(r.Name))
+	k := key{r.Name, r.DiskMB}
+	if c := l.joinable(k, r); c != nil {
+		return c.hold(), nil
+	}
+	delete(l.failed, k)
+	if snap, stored := l.shelf.Get(k.String()); snap != nil {
+		if r.Upload == "" && !r.Refresh {
+			return finished(snap, stored), nil
+		}
+		snap.Release()
+	}
+	c := newConversion(l.ctx, r)
+	l.converting[k] = append(l.converting[k], c)
+	l.running.Go(func() { l.run(k, c) })
+	return c.hold(), nil
+}
+
+// Stored describes what a request for this name and size would be given at once, if anything.
+func (l *Library) Stored(name string, diskMB int) (Stored, bool) {
+	name, _ = image.Canonical(name) // nothing is stored under a bad one
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	snap, stored := l.shelf.Get(key{name, cmp.Or(diskMB, l.usualSize(name))}.String())
+	defer snap.Release()
+	return stored, snap != nil
+}
+
+// joinable finds a conversion whose result will do for r. One that has yet to
+// make a stored image's successor does only for those who want it refreshed.
+func (l *Library) joinable(k key, r Request) *Conversion {
+	snap, _ := l.shelf.Get(k.String())
+	defer snap.Release()
+	anyWillDo := r.Upload == "" && !r.Refresh
+	for _, c := range slices.Backward(l.converting[k]) {
+		switch sameSource := c.request.Upload == r.Upload && reflect.DeepEqual(c.request.Credentials, r.Credentials); {
+		case anyWillDo && c.usable():
+			return c
+		case anyWillDo && snap == nil && (sameSource || r.Credentials == nil):
+			return c
+		case !anyWillDo && sameSource && !c.usable():
+			return c
+		}
+	}
+	return nil
+}
+
+// usualSize is the default, unless the image is known only at other sizes: then it is the largest.
+func (l *Library) usualSize(name string) (size int) {
+	if snap, _ := l.shelf.Get(key{name, DefaultDiskMB}.String()); snap != nil {
+		snap.Release()
+		return DefaultDiskMB
+	}
+	keys := slices.Collect(maps.Keys(l.converting))
+	for _, stored := range l.shelf.Labels() {
+		keys = append(keys, key{stored.Name, stored.DiskMB})
+	}
+	for _, k := range keys {
+		if k.name == name && size != DefaultDiskMB && (k.diskMB > size || k.diskMB == DefaultDiskMB) {
+			size = k.diskMB
+		}
+	}
+	return cmp.Or(size, DefaultDiskMB)
+}
+
+// run converts, hands the disk to those who wait, and stores it.
+func (l *Library) run(k key, c *Conversion) {
+	defer c.Release()
+	snap, err := l.convert(c)
+	c.deliver(snap, err)
+	if err == nil {
+		err = l.store(k, c, snap)
+	}
+	if errors.Is(err, image.ErrInvalid) && c.request.Upload != "" {
+		err = errors.Join(err, l.Uploads.Remove(c.request.Upload))
+	}
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	wanted := c.ctx.Err() == nil
+	c.end(err)
+	if l.converting[k] = slices.DeleteFunc(l.converting[k], func(other *Conversion) bool { return other == c }); len(l.converting[k]) == 0 {
+		delete(l.converting, k)
+	}
+	maps.DeleteFunc(l.failed, func(_ key, old *Conversion) bool { return old.expired() })
+	if err != nil && wanted {
+		slog.Warn("an image could not be converted", "image", k.name, "error", err)
+		l.failed[k] = c
+	}
+}
+
+func (l *Library) store(k key, c *Conversion, snap *snapshot.Snapshot) error {
+	if err := snap.Durability.Wait(c.ctx); err != nil {
+		return err
+	}
+	l.storing.Lock()
+	defer l.storing.Unlock()
+	rival, stored := l.shelf.Get(k.String())
+	defer rival.Release()
+	mine := c.Status().Stored
+	if rival != nil && stored.CreatedAt.After(mine.CreatedAt) || c.ctx.Err() != nil {
+		return context.Cause(c.ctx)
+	}
+	return l.shelf.Put(c.ctx, k.String(), snap, mine)
+}
+
+// List describes the images with this name, or all if it is empty. One that is
+// being converted, or has just failed to be, is shown so in place of what is stored.
+func (l *Library) List(name string) (list []Status, err error) {
+	if name != "" {
+		if name, err = image.Canonical(name); err != nil {
+			return nil, err
+		}
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	all := map[key]Status{}
+	for _, stored := range l.shelf.Labels() {
+		all[key{stored.Name, stored.DiskMB}] = Status{Stored: stored, State: Ready}
+	}
+	for k, c := range l.failed {
+		if status := c.Status(); !c.expired() && !all[k].CreatedAt.After(status.CreatedAt) {
+			all[k] = status
+		}
+	}
+	for k, conversions := range l.converting {
+		all[k] = conversions[len(conversions)-1].Status()
+	}
+	maps.DeleteFunc(all, func(k key, _ Status) bool { return name != "" && k.name != name })
+	return slices.SortedFunc(maps.Values(all), func(a, b Status) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.DiskMB, b.DiskMB))
+	}), nil
+}
+
+// Delete removes an image at every size, and ends its conversions. Sandboxes and
+// templates that were made from it are not affected.
+func (l *Library) Delete(name string) error {
+	if _, err := image.Canonical(name); err != nil {
+		return err
+	}
+	l.storing.Lock()
+	defer l.storing.Unlock()
+	list, err := l.List(name)
+	if err == nil && len(list) == 0 {
+		return fmt.Errorf("%w: %q is not stored", image.ErrNotFound, name)
+	}
+	for _, status := range list {
+		k := key{status.Name, status.DiskMB}
+		l.mu.Lock()
+		for _, c := range l.converting[k] {
+			c.cancel(errors.New("the image was deleted"))
+		}
+		delete(l.converting, k)
+		delete(l.failed, k)
+		l.mu.Unlock()
+		err = errors.Join(err, l.shelf.Remove(k.String()))
+	}
+	return err
+}
