@@ -135,7 +135,23 @@ func (n *node) findGuest(context.Context) error {
 	if err == nil {
 		n.assets, err = guest.Load(n.guestDir, envd)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	// A new shape may be booted long after a later setup has replaced these.
+	dir := filepath.Join(n.home, "run", "boot")
+	n.teardown.Push(func() error { return os.RemoveAll(dir) })
+	if err := errors.Join(os.RemoveAll(dir), os.Mkdir(dir, 0o755)); err != nil {
+		return err
+	}
+	for _, path := range []*string{&n.assets.Kernel, &n.assets.Initramfs} {
+		kept := filepath.Join(dir, filepath.Base(*path))
+		if err := fsutil.LinkOrCopy(*path, kept); err != nil {
+			return err
+		}
+		*path = kept
+	}
+	return nil
 }
 
 func (n *node) openStorage(ctx context.Context) error {

@@ -49,6 +49,18 @@ func Bytes(data []byte) func(io.Writer) error {
 	}
 }
 
+// LinkOrCopy makes a new file at to, which anyone may read, with from's contents.
+func LinkOrCopy(from, to string) error {
+	if os.Link(from, to) == nil {
+		return nil
+	}
+	data, err := os.ReadFile(from)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(to, data, 0o644)
+}
+
 // SyncDir makes the names in dir durable.
 func SyncDir(dir string) error {
 	d, err := os.Open(dir)
