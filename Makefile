@@ -37,7 +37,7 @@ test-full: test
 # Asking for QEMU keeps setup from downloading Firecracker.
 test-setup: build
 	@scripts/tools.sh test
-	$(SUDO) bin/aenv setup --vmm qemu --home $(CACHE)
+	$(SUDO) bin/aenv setup --vmm qemu --home $(CACHE) $(if $(SHORT),,--code-interpreter)
 	@scripts/tools.sh lab
 	go build -o bin/ ./test/lab
 	cd examples && node-newest node_modules/.bin/tsc --outDir ../test/sdk/node20/build
@@ -47,8 +47,9 @@ lint: test-setup
 	golangci-lint run
 	shellcheck .ci/run scripts/*.sh
 	shellcheck --shell sh host/guest/*.sh
-	$(CACHE)/venv/bin/ruff check examples test
+	$(CACHE)/venv/bin/ruff check examples test host/guest
 	$(CACHE)/venv/bin/mypy --strict --cache-dir $(CACHE)/mypy examples/*.py
+	$(CACHE)/venv/bin/mypy --strict --allow-untyped-calls --cache-dir $(CACHE)/mypy host/guest/aenv_interpreter
 
 unit: test-setup
 	$(TEST) -exec '$(SUDO) env' $(filter-out $(GUEST_TESTS:./%=agentenv/%),$(shell PATH="$(PATH)" go list ./...))

@@ -87,7 +87,7 @@ install_sdks() {
   install_node node20 "$NODE20_VERSION"
   install_node node-newest "$NODE_NEWEST_VERSION"
   local dir
-  for dir in examples test/sdk/node20; do
+  for dir in examples test/sdk/node20 test/sdk/newest; do
     if [ ! "$dir/node_modules/.package-lock.json" -nt "$dir/package-lock.json" ]; then
       say "installing the TypeScript SDK in $dir"
       (cd "$dir" && PATH=$(dirname "$(readlink "$cache/bin/node-newest")"):$PATH npm ci --silent --no-audit --no-fund)

@@ -197,7 +197,7 @@ def interrupts():
             when_started(code, hang_up, language=language, envs={"Z": "z"})
         equal(out(after, language=language), "1 False\n")
     with raises(e2b.TimeoutException):
-        run("time.sleep(3000)", timeout=1)
+        run("time.sleep(3000)", timeout=7)  # longer than the wait between keepalives
     equal(run("x").text, "21")
 
 

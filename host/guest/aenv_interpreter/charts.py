@@ -59,8 +59,8 @@ def bars(axes: Any) -> Chart | None:
 
 def boxes(axes: Any) -> Chart | None:
     """A box plot leaves only plain lines and patches, so it is known by its shape."""
-    outlines = [p.get_path().vertices for p in axes.patches if isinstance(p, patches.PathPatch)]
-    outlines += [line.get_xydata() for line in axes.lines]
+    outlines = [line.get_xydata() for line in axes.lines]
+    outlines += [p.get_path().vertices for p in axes.patches if isinstance(p, patches.PathPatch)]
     outlines = [o[:5] for o in outlines if len(o) in (5, 6) and (o[0] == o[4]).all()]
     for across in 0, 1:
         places, values = axis_pair(axes, across)

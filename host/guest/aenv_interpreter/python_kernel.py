@@ -53,7 +53,7 @@ def warm_up() -> None:
     """Loads the large libraries into the snapshot, whose pages all sandboxes share."""
     import matplotlib.pyplot as plt
     import numpy.random
-    import pandas
+    import pandas  # type: ignore[import-untyped]
 
     pandas.DataFrame(numpy.random.rand(2, 2)).plot().figure.savefig(io.BytesIO())
     plt.close("all")
