@@ -137,8 +137,10 @@ func (a *archive) load(ctx context.Context, spool func() (io.Writer, error)) err
 	}
 	copied := &boundedWriter{w: w, limit: math.MaxInt64}
 	err = a.scan(io.TeeReader(expanded, copied), func() int64 { return copied.done })
-	if copied.err != nil {
-		err = fmt.Errorf("expanding the archive: %w", copied.err)
+	if errors.Is(copied.err, ErrInvalid) {
+		err = fmt.Errorf("the archive is %w, which is half of the free disk space", copied.err)
+	} else if copied.err != nil {
+		err = fmt.Errorf("expand the archive: %w", copied.err)
 	}
 	return cmp.Or(ctx.Err(), err)
 }
@@ -166,7 +168,7 @@ func (a *archive) scan(r io.Reader, offset func() int64) error {
 		case errors.Is(err, io.EOF):
 			return a.check()
 		case err != nil && last == "":
-			return fail(ErrInvalid, "the archive is not a tar file, plain or compressed with gzip or zstd")
+			return fail(ErrInvalid, "the archive is not a tar file (plain, gzip or zstd), or is cut off at its start")
 		case err != nil:
 			return fmt.Errorf("the archive, at %s, is %w", clip(last), damaged(err))
 		}

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/distribution/reference"
@@ -91,7 +92,7 @@ func loadDockerConfig() (*configfile.ConfigFile, error) {
 	data, err := os.ReadFile(path)
 	content := text.Decode(data)
 	switch {
-	case err != nil && !errors.Is(err, fs.ErrNotExist):
+	case err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR):
 		return nil, fail(ErrDenied, "%v", err)
 	case strings.TrimSpace(content) == "":
 		return nil, nil

@@ -45,7 +45,7 @@ func (d *download) Read(p []byte) (int, error) {
 			d.backoff.failures = 0
 			return n, nil
 		case err == nil:
-			continue
+			return 0, nil
 		case d.done >= d.blob.Size:
 			return 0, io.EOF
 		}

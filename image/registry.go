@@ -2,6 +2,7 @@ package image
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"path"
@@ -49,7 +50,9 @@ func (r Registries) open(ctx context.Context, named reference.Named, creds *Cred
 		if at, err = parseMirror(mirror); err != nil {
 			return nil, fmt.Errorf("its mirror: %w", err)
 		}
-		creds = nil
+		if registryName(at.host) != registry { // a registry is its own mirror to allow plain HTTP
+			creds = nil
+		}
 	}
 	if creds == nil {
 		if creds, err = storedCredentials(ctx, registryName(at.host)); err != nil {
@@ -117,7 +120,9 @@ func (r *repository) fetchManifest(ctx context.Context, version string) (data []
 			return err
 		}
 		defer resp.Body.Close()
-		data, err = readAll(resp.Body, maxManifest)
+		if data, err = readAll(resp.Body, maxManifest); errors.Is(err, ErrInvalid) {
+			return fail(ErrInvalid, "the manifest is %v", err)
+		}
 		return err
 	})
 	return data, err

@@ -94,11 +94,17 @@ func (p peer) judge(err error) (transient bool, _ error) {
 	if status, ok := errors.AsType[*statusError](err); ok {
 		return status.transient(), p.explain(status.code)
 	}
+	if request, ok := errors.AsType[*url.Error](err); ok {
+		if u, bad := url.Parse(request.URL); bad == nil && u.Host != "" {
+			p.host = clip(u.Host) // the fault may be a token service's, or that of where blobs are kept
+		}
+		err = request.Err
+	}
 	switch {
 	case errors.Is(err, errStalled):
 		return true, fmt.Errorf("%s sent nothing for %s", p.host, patience.stall)
 	case errors.Is(err, errPlainHTTP):
-		return false, fmt.Errorf("%s points to a host that speaks plain HTTP", p.host)
+		return false, fmt.Errorf("the registry points to %s over plain HTTP, which is not allowed", p.host)
 	case errors.Is(err, http.ErrSchemeMismatch) || errors.As(err, new(tls.RecordHeaderError)):
 		return false, fmt.Errorf("%s speaks plain HTTP: allow that by making http://%[1]s its mirror", p.host)
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.EPIPE):
@@ -109,9 +115,6 @@ func (p peer) judge(err error) (transient bool, _ error) {
 	}
 	if op, ok := errors.AsType[*net.OpError](err); ok {
 		return p.reached, fmt.Errorf("cannot reach %s: %s", p.host, clip(op.Err.Error()))
-	}
-	if request, ok := errors.AsType[*url.Error](err); ok {
-		err = request.Err
 	}
 	words := err.Error()
 	if i := strings.IndexAny(words, "\n?"); i >= 0 { // where a body or a query would start

@@ -2,7 +2,7 @@
 # Installs, under .cache/, what building and testing need and this machine lacks.
 #
 #   tools.sh go      the Go toolchain
-#   tools.sh test    the SDKs, their runtimes and the linters
+#   tools.sh test    the SDKs, their runtimes, the linters and a registry
 #   tools.sh lab     what the lab needs beyond `aenv setup`
 #
 # Programs come from PATH where it has the right version, then from conda-forge
@@ -25,9 +25,10 @@ export PATH=$cache/bin:$PATH
 say() { echo "==> $*" >&2; }
 has() { command -v "$1" >/dev/null; }
 
+sudo=()
+[ "$(id -u)" = 0 ] || sudo=(sudo)
+
 apt_install() {
-  local sudo=()
-  [ "$(id -u)" = 0 ] || sudo=(sudo)
   say "installing $*"
   "${sudo[@]}" apt-get update -qq
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq -o DPkg::Lock::Timeout=600 \
@@ -118,6 +119,18 @@ install_checkers() {
   fi
 }
 
+# Installing the package would start a registry that listens on every address, so it is only unpacked.
+install_registry() {
+  if has docker-registry; then return; fi
+  local dir=$cache/docker-registry
+  say "unpacking docker-registry"
+  rm -rf "$dir"
+  mkdir "$dir"
+  "${sudo[@]}" apt-get update -qq
+  (cd "$dir" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" docker-registry && dpkg-deb -x ./*.deb . && rm ./*.deb)
+  ln -sf "$dir/usr/bin/docker-registry" "$cache/bin/"
+}
+
 # The lab shows the host's files to its machine with virtiofsd, which QEMU 7 still includes.
 install_lab() {
   if [ -x /usr/libexec/virtiofsd ] || [ -x /usr/lib/qemu/virtiofsd ]; then return; fi
@@ -129,6 +142,7 @@ go) install_go ;;
 test)
   install_sdks
   install_checkers
+  install_registry
   ;;
 lab) install_lab ;;
 *)
