@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"math"
 	"net/http"
 	"slices"
 	"strings"
@@ -15,10 +16,7 @@ import (
 	"agentenv/internal/e2b"
 )
 
-const (
-	logPage = 1000
-	logPoll = 500 * time.Millisecond
-)
+const logPoll = time.Second
 
 type logEntry struct {
 	Timestamp      time.Time
@@ -33,61 +31,56 @@ func logsCommand() *cobra.Command {
 		Args:              takes(1, 1),
 		ValidArgsFunction: completeFirst(sandboxes(everyState)),
 	}
-	follow := cmd.Flags().BoolP("follow", "f", false, "go on until the sandbox is deleted")
+	follow := cmd.Flags().BoolP("follow", "f", false, "go on until the sandbox is deleted or lost")
 	cmd.RunE = calling(func(c caller, args []string) error {
 		log := &logReader{caller: c, id: args[0]}
-		err := log.catchUp()
-		for *follow && err == nil {
-			select {
-			case <-time.After(logPoll):
-			case <-c.ctx.Done():
-			}
-			if err = log.catchUp(); e2b.Status(err) == http.StatusNotFound || c.ctx.Err() != nil {
-				return nil
-			}
+		if *follow {
+			return log.follow()
 		}
-		return err
+		return log.catchUp()
 	})
 	return cmd
 }
 
-// logReader prints each entry once. The route starts at a millisecond, so every
-// page but the first begins with entries that were on the one before.
+// logReader prints each entry once. It reads the whole log every time, which the
+// server bounds: the guest has a clock of its own, so a new entry need not be the last.
 type logReader struct {
 	caller
 	id    string
-	start int64
-	shown map[string]int // the entries of the last page
+	shown map[string]int
+}
+
+func (r *logReader) follow() error {
+	for first := true; ; first = false {
+		// A log outlives its sandbox, so it is read once more after that has gone.
+		gone := r.onSandbox(http.MethodGet, r.id, "", nil, nil)
+		err := r.catchUp()
+		switch status := e2b.Status(gone); {
+		case r.ctx.Err() != nil, !first && e2b.Status(err) == http.StatusNotFound:
+			return nil
+		case err != nil, status == http.StatusNotFound, status == http.StatusGone:
+			return err
+		}
+		select {
+		case <-time.After(logPoll):
+		case <-r.ctx.Done():
+		}
+	}
 }
 
 func (r *logReader) catchUp() error {
-	for {
-		var page struct{ LogEntries []whole[logEntry] }
-		if err := r.onSandbox(http.MethodGet, r.id, fmt.Sprintf("/logs?start=%d&limit=%d", r.start, logPage), nil, &page); err != nil {
-			return err
-		}
-		before := r.start
-		if err := r.show(page.LogEntries); err != nil || len(page.LogEntries) < logPage {
-			return err
-		}
-		if r.start == before { // one millisecond fills a page, and there is no way to ask for the rest of it
-			r.start++
-		}
-	}
-}
-
-func (r *logReader) show(entries []whole[logEntry]) error {
-	if len(entries) == 0 {
-		return nil
+	var log struct{ LogEntries []whole[logEntry] }
+	if err := r.onSandbox(http.MethodGet, r.id, fmt.Sprintf("/logs?limit=%d", math.MaxInt32), nil, &log); err != nil {
+		return err
 	}
 	earlier := r.shown
-	r.start, r.shown = max(r.start, entries[len(entries)-1].Fields.Timestamp.UnixMilli()), map[string]int{}
-	for _, entry := range entries {
+	r.shown = map[string]int{}
+	for _, entry := range log.LogEntries {
 		key := string(entry.raw)
-		r.shown[key]++
-		if earlier[key] > 0 {
-			earlier[key]--
-		} else if err := r.print(entry); err != nil {
+		if r.shown[key]++; r.shown[key] <= earlier[key] {
+			continue
+		}
+		if err := r.print(entry); err != nil {
 			return err
 		}
 	}

@@ -32,7 +32,7 @@ func startCommand() *cobra.Command {
 		Short: "Start a sandbox and open a shell in it",
 		Long: "Start a sandbox from a template, a snapshot or an image, and open a shell in it.\n" +
 			"The template is base unless you name one. The sandbox outlives the shell, until it expires.",
-		Example:           "  aenv start\n  id=$(aenv start -d --image python:3.13 --memory-mb 4096 --timeout 1h)",
+		Example:           "  aenv start\n  id=$(aenv start -d --image python:3.13 --memory 4096 --timeout 1h)",
 		Args:              takes(0, 1),
 		ValidArgsFunction: completeFirst(startable),
 		RunE: calling(func(c caller, args []string) error {
@@ -54,9 +54,9 @@ func startCommand() *cobra.Command {
 	flags.BoolVarP(&detach, "detach", "d", false, "print the sandbox's id and open no shell")
 	flags.BoolVar(&remove, "rm", false, "delete the sandbox when the shell ends")
 	flags.StringVar(&n.image, "image", "", "start from this OCI `image`, not from a template")
-	flags.UintVar(&n.cpus, "cpus", 0, "`number` of CPUs (default the template's)")
-	flags.UintVar(&n.memoryMB, "memory-mb", 0, "memory, in `MiB` (default the template's)")
-	flags.UintVar(&n.diskMB, "disk-mb", 0, "size of an image's disk, in `MiB`")
+	flags.UintVar(&n.cpus, "cpu", 0, "`number` of CPUs (default the template's)")
+	flags.UintVar(&n.memoryMB, "memory", 0, "memory, in `MiB` (default the template's)")
+	flags.UintVar(&n.diskMB, "disk", 0, "size of an image's disk, in `MiB`")
 	flags.StringVar(&n.onTimeout, "on-timeout", "", "`action` when it expires: pause or delete (default the server's)")
 	flags.VarP(n.metadata, "metadata", "m", "label the sandbox (repeatable)")
 	n.lifetime, n.env = lifetimeFlag(cmd), envFlag(cmd)
