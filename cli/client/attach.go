@@ -170,7 +170,8 @@ func feed(ctx context.Context, to *e2b.Attached, input io.Reader) (err error) {
 	buf := make([]byte, 1<<20)
 	for ended := false; err == nil && !ended; {
 		n, readErr := input.Read(buf)
-		if ended = errors.Is(readErr, io.EOF); readErr != nil && !ended {
+		// nohup leaves an input that cannot be read.
+		if ended = errors.Is(readErr, io.EOF) || errors.Is(readErr, syscall.EBADF); readErr != nil && !ended {
 			return readErr
 		}
 		if n > 0 {

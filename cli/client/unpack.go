@@ -96,9 +96,9 @@ func (u *unpacker) entry(h *tar.Header, contents io.Reader) error {
 		if staysInside(h.Name, h.Linkname) {
 			return u.root.Symlink(h.Linkname, to)
 		}
-		u.omitted.add(h.Name, fmt.Sprintf("it is a link to %.200s, which may be outside the copy", h.Linkname))
+		u.omitted.add(path.Clean(h.Name), fmt.Sprintf("it is a link to %.200s, which may be outside the copy", h.Linkname))
 	default:
-		u.omitted.add(h.Name, notCopyable)
+		u.omitted.add(path.Clean(h.Name), notCopyable)
 	}
 	return nil
 }
@@ -122,7 +122,7 @@ func (u *unpacker) hardLink(h *tar.Header, to string) error {
 	if info, err := u.root.Lstat(from); err == nil && info.Mode().IsRegular() {
 		return u.root.Link(from, to)
 	}
-	u.omitted.add(h.Name, "it is a hard link, but not to a file")
+	u.omitted.add(path.Clean(h.Name), "it is a hard link, but not to a file")
 	return nil
 }
 

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 )
 
 // Size is a terminal's.
@@ -89,7 +90,7 @@ func (a *Attached) next() (attachedEvent, error) {
 		Error *struct{ Message string }
 	}
 	payload, err := a.nextPayload()
-	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) {
 		err = ErrCutOff
 	}
 	if err == nil {

@@ -31,12 +31,10 @@ var ErrSilent = errors.New("the sandbox has stopped answering")
 type User struct {
 	envd Envd
 	name string
-	// ping is pingInterval, except in tests.
-	ping time.Duration
 }
 
 // As returns the calls of the named account, or of the default one if name is empty.
-func (e Envd) As(name string) User { return User{e, name, pingInterval} }
+func (e Envd) As(name string) User { return User{e, name} }
 
 func (u User) send(ctx context.Context, method, path, contentType string, body io.Reader) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, method, u.envd.URL+path, body)
@@ -56,7 +54,7 @@ func (u User) send(ctx context.Context, method, path, contentType string, body i
 
 // call makes an RPC that a guest has no reason to be slow about. out may be nil.
 func (u User) call(ctx context.Context, method string, in, out any) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, missedPings*u.ping, ErrSilent)
+	ctx, cancel := context.WithTimeoutCause(ctx, missedPings*pingInterval, ErrSilent)
 	defer cancel()
 	return u.callPatiently(ctx, method, in, out)
 }
@@ -86,12 +84,12 @@ type watchdog struct {
 	missed  atomic.Int32
 }
 
-func (u User) watch(ctx context.Context) (context.Context, *watchdog) {
+func watch(ctx context.Context) (context.Context, *watchdog) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	w := &watchdog{cancel: cancel}
 	go func() {
 		// It counts ticks, not time, so that a suspended process does not blame the guest on waking.
-		for ticks := time.Tick(u.ping); ; {
+		for ticks := time.Tick(pingInterval); ; {
 			select {
 			case <-ctx.Done():
 				return
@@ -112,7 +110,7 @@ func (w *watchdog) excuse(excused bool) {
 
 // stream makes a request whose reply may be of any length.
 func (u User) stream(ctx context.Context, method, path, contentType string, body io.Reader) (io.ReadCloser, error) {
-	ctx, w := u.watch(ctx)
+	ctx, w := watch(ctx)
 	resp, err := u.send(ctx, method, path, contentType, body)
 	if err != nil {
 		w.cancel(nil)
@@ -196,7 +194,7 @@ func (u User) Open(ctx context.Context, path string) (io.ReadCloser, error) {
 
 // Write streams contents into a file, in place.
 func (u User) Write(ctx context.Context, path string, contents io.Reader) error {
-	ctx, w := u.watch(ctx)
+	ctx, w := watch(ctx)
 	defer w.cancel(nil)
 	resp, err := u.send(ctx, http.MethodPost, u.fileRoute(path), "application/octet-stream", watchedRequest{contents, w})
 	if err != nil {

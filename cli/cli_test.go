@@ -1,0 +1,86 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	"agentenv/cli/internal/session"
+)
+
+var platforms = []string{"linux/amd64", "linux/arm64", "darwin/amd64", "darwin/arm64"}
+
+func goFor(t *testing.T, platform string, args ...string) string {
+	t.Helper()
+	system, arch, _ := strings.Cut(platform, "/")
+	cmd := exec.Command("go", args...)
+	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS="+system, "GOARCH="+arch, "CGO_ENABLED=0"), t.Output()
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("go %s for %s: %v", args[0], platform, err)
+	}
+	return string(out)
+}
+
+// portable is the packages of ours that use nothing of Linux's or x86's. Before
+// adding one, run TestBuildsEverywhere.
+var portable = regexp.MustCompile(`^agentenv/(cmd/aenv|cli|cli/(client|build|internal)(/.*)?|envd/api|image(/.*)?|internal/(e2b|fsutil|ident|text|undo))$`)
+
+func TestClientImportsArePortable(t *testing.T) {
+	for _, platform := range platforms[1:] {
+		packages := goFor(t, platform, "list", "-deps", "agentenv/cmd/aenv")
+		if !strings.Contains(packages, "agentenv/cli/client\n") {
+			t.Errorf("the build for %s has no client", platform)
+		}
+		for name := range strings.FieldsSeq(packages) {
+			if strings.HasPrefix(name, "agentenv/") && !portable.MatchString(name) {
+				t.Errorf("the build for %s imports %s", platform, name)
+			}
+		}
+	}
+}
+
+func TestBuildsEverywhere(t *testing.T) {
+	if testing.Short() {
+		t.Skip("make test-full runs it")
+	}
+	for _, platform := range platforms {
+		goFor(t, platform, "build", "-o", filepath.Join(t.TempDir(), "aenv"), "agentenv/cmd/aenv")
+	}
+}
+
+func TestEveryCommandHasAHeading(t *testing.T) {
+	var help strings.Builder
+	root := newRoot()
+	root.SetOut(&help)
+	root.SetArgs([]string{"--help"})
+	if err := root.Execute(); err != nil || !strings.Contains(help.String(), sandboxes+"\n  start ") || strings.Contains(help.String(), "Additional Commands") {
+		t.Fatalf("%v:\n%s", err, help.String())
+	}
+}
+
+func TestReport(t *testing.T) {
+	for _, c := range []struct {
+		err    error
+		status int
+		said   string
+	}{
+		{nil, 0, ""},
+		{session.Exit{Status: 3}, 3, ""},
+		{session.Exit{Status: 125, Err: errors.New("a\x1b[2J\nb")}, 125, "aenv: a\\x1b[2J\nb\n"},
+		{session.Exit{Status: 125, Err: &fs.PathError{Path: os.Stdout.Name(), Err: syscall.EPIPE}}, 141, ""},
+		{fmt.Errorf("send: %w", syscall.EPIPE), 1, "aenv: send: broken pipe\n"},
+	} {
+		var said strings.Builder
+		if status := report(t.Context(), &said, c.err); status != c.status || said.String() != c.said {
+			t.Errorf("%v gave %d and %q", c.err, status, said.String())
+		}
+	}
+}
