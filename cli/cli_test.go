@@ -3,7 +3,10 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -63,6 +66,44 @@ func TestEveryCommandHasAHeading(t *testing.T) {
 	root.SetArgs([]string{"--help"})
 	if err := root.Execute(); err != nil || !strings.Contains(help.String(), sandboxes+"\n  start ") || strings.Contains(help.String(), "Additional Commands") {
 		t.Fatalf("%v:\n%s", err, help.String())
+	}
+}
+
+func TestStartPullsAnImageOnce(t *testing.T) {
+	const image = `{"image":"registry.test/task:1","status":"ready"}`
+	var stored []string
+	var requests strings.Builder
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		switch r.Method + " " + r.URL.Path {
+		case "GET /images":
+			fmt.Fprint(w, stored)
+		case "POST /images":
+			stored = append(stored, image)
+			fmt.Fprint(w, image)
+		default:
+			fmt.Fprint(w, `{"sandboxID":"a"}`)
+		}
+		requests.Write(body)
+	}))
+	defer server.Close()
+	t.Setenv("HOME", t.TempDir())
+	t.Setenv("DOCKER_CONFIG", t.TempDir())
+	var out strings.Builder
+	for range 2 {
+		root := newRoot()
+		root.SetOut(&out)
+		root.SetArgs(strings.Fields("start -d --image registry.test/task:1 --disk 900 --cpu 3 --api-key k --api-url " + server.URL))
+		if err := root.Execute(); err != nil {
+			t.Fatal(err)
+		}
+	}
+	const (
+		pull   = `{"image":"registry.test/task:1","diskSizeMB":900,"refresh":true}`
+		create = `{"envVars":{},"metadata":{"aenv.cpuCount":"3","aenv.diskSizeMB":"900","aenv.image":"registry.test/task:1"},"templateID":"base","timeout":300}`
+	)
+	if out.String() != "a\na\n" || requests.String() != pull+create+create {
+		t.Fatalf("it printed %q after sending %s", out.String(), requests.String())
 	}
 }
 

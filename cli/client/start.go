@@ -65,10 +65,17 @@ func startCommand() *cobra.Command {
 	return cmd
 }
 
-func (n newSandbox) request() (map[string]any, error) {
-	if n.template != "" && n.image != "" {
-		return nil, fmt.Errorf("give a template or --image, not both %q and %q", n.template, n.image)
+func (n newSandbox) check() error {
+	switch {
+	case n.template != "" && n.image != "":
+		return fmt.Errorf("give a template or --image, not both %q and %q", n.template, n.image)
+	case n.onTimeout != "" && n.onTimeout != "pause" && n.onTimeout != "delete":
+		return fmt.Errorf("--on-timeout must be pause or delete, not %q", n.onTimeout)
 	}
+	return nil
+}
+
+func (n newSandbox) request() map[string]any {
 	metadata := maps.Clone(n.metadata)
 	if n.image != "" {
 		metadata["aenv.image"] = n.image
@@ -79,22 +86,19 @@ func (n newSandbox) request() (map[string]any, error) {
 		}
 	}
 	request := map[string]any{"templateID": cmp.Or(n.template, "base"), "timeout": *n.lifetime, "envVars": n.env, "metadata": metadata}
-	switch n.onTimeout {
-	case "":
-	case "pause", "delete":
+	if n.onTimeout != "" {
 		request["autoPause"] = n.onTimeout == "pause"
-	default:
-		return nil, fmt.Errorf("--on-timeout must be pause or delete, not %q", n.onTimeout)
 	}
-	return request, nil
+	return request
 }
 
 func (c caller) create(n newSandbox) (created whole[sandbox], err error) {
-	request, err := n.request()
-	if err != nil {
-		return created, err
+	if err = n.check(); err == nil && n.image != "" {
+		n.image, err = c.storedImage(n.image, n.diskMB)
 	}
-	err = c.Call(c.ctx, http.MethodPost, "/v2/sandboxes", request, &created)
+	if err == nil {
+		err = c.Call(c.ctx, http.MethodPost, "/v2/sandboxes", n.request(), &created)
+	}
 	return created, err
 }
 

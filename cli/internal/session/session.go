@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -150,17 +149,6 @@ func fromHome() (Server, error) {
 	case err != nil:
 		return Server{}, err
 	}
-	s.URL, s.Key = localURL(string(address)), strings.TrimSpace(text.Decode(key))
+	s.URL, s.Key = string(address), strings.TrimSpace(text.Decode(key))
 	return s, nil
-}
-
-func localURL(address string) string {
-	name, port, err := net.SplitHostPort(address)
-	if err != nil || strings.Contains(address, "://") {
-		return address
-	}
-	if name == "" || net.ParseIP(name).IsUnspecified() {
-		name = "127.0.0.1"
-	}
-	return "http://" + net.JoinHostPort(name, port)
 }
