@@ -47,8 +47,9 @@ const ControlHeader = "Aenv-Control"
 
 // The control routes. All take POST. They answer 204, or an Error.
 const (
-	// RouteRoot mounts the writable disk and makes it the root. Until then envd
-	// runs from the initramfs and serves only /health and the control routes.
+	// RouteRoot mounts the writable disk and makes it the root, adding the default
+	// user and directory of an earlier Init if it lacks them. Until then envd runs
+	// from the initramfs and serves only /health and the control routes.
 	RouteRoot = "/aenv/root"
 	// RouteInit takes an Init. The host calls it after every restore.
 	RouteInit = "/aenv/init"

@@ -30,8 +30,9 @@ const (
 	// is its body. Its query is ?copy= and a Copy in JSON.
 	RouteCopy = "/aenv/copy"
 	// RouteExport answers 200 and a tar of the absolute path or glob ?path=, for
-	// RouteCopy in another guest: its entries are relative to /, and that path is
-	// its Source. It is a 400 if nothing matches, and a later failure cuts the body off.
+	// RouteCopy in another guest with that path as its Source. Entries are relative
+	// to /, but a glob's matches are gathered in its last plain directory, as Docker
+	// gathers them. It is a 400 if nothing matches, and a later failure cuts the body off.
 	RouteExport = "/aenv/export"
 	// RouteUser adds the account ?name=, with a home, unless it exists or is a uid.
 	// The name may have :group after it.

@@ -43,7 +43,7 @@ func (s *Service) spawn(req *processpb.StartRequest, caller *identity.Caller) (*
 	if err != nil {
 		return nil, err
 	}
-	if _, err := os.Stat(standin.PathScript); err == nil {
+	if standin.RestoresPath() {
 		env[standin.PathVariable] = env["PATH"]
 	}
 	stdio, err := openStdio(req, &caller.User)

@@ -95,6 +95,8 @@ func TestExportFeedsCopy(t *testing.T) {
 		return to
 	}
 	equal(t, carry("/out/*.so", "/p").listing(), "p/ p/a.so=1 p/b.so=1")
+	equal(t, carry("/out/*", "/p").listing(), "p/ p/a.so=1 p/b.so=1 p/f=2 p/g=2 p/l>f")
+	equal(t, carry("/o*/d/f", "/p").listing(), "p=2")
 	equal(t, carry("/link/", "/p").listing(), "p/ p/f=2 p/g=2 p/l>f")
 	equal(t, carry("/link/g", "/p").listing(), "p=2")
 	equal(t, carry("/gone", "/p").listing(), "p>absent")

@@ -14,22 +14,20 @@ import (
 )
 
 // Export writes a tar of what the absolute path or glob matches, named from the
-// root. As in Docker, a match that is a link is followed, and links below it are
-// kept. If nothing matches, nothing is written.
+// root so that Copy does with it what Docker would: a match that is a link is
+// followed, and a glob's matches are gathered in its last plain directory. If
+// nothing matches, nothing is written.
 func (d Disk) Export(pattern string, to io.Writer) error {
+	pattern = path.Clean(pattern)
 	out := bufio.NewWriterSize(to, 256<<10)
 	e := &exporter{tar: tar.NewWriter(out), buf: make([]byte, 64<<10), linked: map[uint64]string{}}
 	return d.enter(func() error {
-		matches, err := match(path.Clean(pattern))
+		matches, err := match(pattern)
 		if err != nil {
 			return err
 		}
-		for _, name := range matches {
-			at, err := filepath.EvalSymlinks(name)
-			if err != nil {
-				at = name // it dangles
-			}
-			if err := e.add(name, at); err != nil {
+		for _, found := range matches {
+			if err := e.addMatch(baseOf(pattern, found), found); err != nil {
 				return err
 			}
 		}
@@ -56,6 +54,19 @@ type exporter struct {
 	buf []byte
 	// linked holds the first name of each file that has several.
 	linked map[uint64]string
+}
+
+// addMatch puts a file, or a directory's contents, in base.
+func (e *exporter) addMatch(base, found string) error {
+	name := base
+	if found != base && !leadsToDir(found) {
+		name = path.Join(base, path.Base(found))
+	}
+	if at, err := filepath.EvalSymlinks(found); err == nil { // if not, it dangles
+		found = at
+	}
+	clear(e.linked) // this match may replace the files of the last
+	return e.add(name, found)
 }
 
 // add writes the tree that is at at, as name.

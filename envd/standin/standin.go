@@ -33,6 +33,13 @@ if [ -n "${` + PathVariable + `-}" ]; then export PATH="$` + PathVariable + `"; 
 unset ` + PathVariable + "\n"
 )
 
+// RestoresPath reports whether a login shell would run PathScript.
+func RestoresPath() bool {
+	_, noScript := os.Stat(PathScript)
+	_, noProfile := os.Stat("/etc/profile")
+	return noScript == nil && noProfile == nil
+}
+
 // Search finds the program name in the absolute ones among dirs.
 func Search(dirs []string, name string) (string, bool) {
 	for _, dir := range dirs {

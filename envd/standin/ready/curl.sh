@@ -38,7 +38,8 @@ ask() {
 if [[ $scheme == http ]]; then
   answer=$(ask 2>/dev/null)
 else
-  answer=$("$busybox" wget -S -T 60 -O /dev/null "$url" 2>&1)
+  # The -T of Debian's busybox crashes it.
+  answer=$("$busybox" timeout 60 "$busybox" wget -S -O /dev/null "$url" 2>&1)
 fi
 code=000
 [[ $answer =~ HTTP/[0-9.]+\ ([0-9]{3}) ]] && code=${BASH_REMATCH[1]}
