@@ -12,11 +12,14 @@ import (
 	"agentenv/host/internal/run"
 )
 
-// Shell commands that make the code interpreter's template from its image. Both run as root.
+// Shell commands that make the code interpreter's template from its image. They
+// may run as root or as user.
 const (
-	// InterpreterStart returns at once, and leaves a server that starts again if it dies.
-	InterpreterStart = `setsid --fork sh -c 'cd /; while :; do /usr/bin/python3 -P -m aenv_interpreter; sleep 1; done'` +
-		` </dev/null >>/var/log/code-interpreter.log 2>&1`
+	// InterpreterStart returns at once, and leaves one server, which runs as root
+	// and starts again if it dies.
+	InterpreterStart = `sudo sh -c 'cd / && LANG=C.UTF-8 setsid --fork flock --nonblock --close /run/code-interpreter.lock` +
+		` sh -c "while :; do /usr/bin/python3 -P -m aenv_interpreter; sleep 1; done"` +
+		` </dev/null >>/var/log/code-interpreter.log 2>&1'`
 	// InterpreterReady exits with 0 once the server answers and its first kernel is warm.
 	InterpreterReady = `curl --fail --silent --noproxy '*' --output /dev/null http://127.0.0.1:49999/health`
 )

@@ -115,5 +115,7 @@ func TestInterpreterTemplate(t *testing.T) {
 	if testenv.InLab() {
 		t.Skip("it is too slow when emulated twice over")
 	}
-	runInterpreterSDKs(t, newServer(t).sdkProgram, "guest")
+	s := newServer(t)
+	s.create(object{"templateID": "code-interpreter-v1"}).kill() // emulated, making the template outlasts an SDK's patience
+	runInterpreterSDKs(t, s.sdkProgram, "guest")
 }

@@ -74,9 +74,10 @@ def state_and_errors():
     fails("%nothing", "UsageError")
     fails("input()", "StdinNotImplementedError")
     fails("exit(3); x = 0", "SystemExit", "3")
-    last = run("import asyncio, os, time\r\nawait asyncio.sleep(0)\r\nx * 2")
+    last = run("\ufeffimport asyncio, os, time\r\nawait asyncio.sleep(0)\r\nx * 2")
     equal((last.text, last.execution_count), ("42", 8))
     equal(run("").results, [])
+    fails("raise ValueError('a' + chr(0xD800))", "ValueError", "a?")
 
 
 def output():
@@ -218,6 +219,9 @@ def contexts():
 
     fails("os.kill(os.getpid(), 9)", "DeadKernelError", "killed", context=other)
     fails("os", "NameError", context=other)
+    pid = run("import os; os.getpid()", context=other).text
+    bash(f"kill -9 {pid}; while [ -e /proc/{pid} ]; do sleep 0.1; done")
+    fails("1", "DeadKernelError", "before this code could run", context=other)
     sleep = "import time; print(flush=True); time.sleep(3000)"
     ended = when_started(sleep, lambda: sandbox.restart_code_context(other), context=other)
     equal(ended.error.name, "ContextRestarted")

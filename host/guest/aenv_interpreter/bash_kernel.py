@@ -78,7 +78,7 @@ class Shell:
         return int(found[1])
 
     def _write(self, code: str, changes: Changes) -> None:
-        self._cell.write_bytes(code.removeprefix("\ufeff").replace("\r\n", "\n").encode())
+        self._cell.write_bytes(code.replace("\r\n", "\n").encode())
         lines = []
         if changes.reseed:
             lines.append(f"RANDOM={secrets.randbits(31)}")

@@ -3,11 +3,14 @@
 import argparse
 import codecs
 import contextlib
+import functools
+import json
 import os
 import select
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +76,14 @@ class Capture:
             time.sleep(READ_SECONDS)
 
 
+def pack(usual: Callable[[Any], bytes], message: Any) -> bytes:
+    """The usual way loses a whole message over one lone surrogate."""
+    try:
+        return json.dumps(message, ensure_ascii=False, allow_nan=False).encode(errors="replace")
+    except (TypeError, ValueError):  # dates, bytes and the like
+        return usual(message)
+
+
 class App(IPKernelApp):
     def prepare(self, kernel_class: type) -> bool:
         """Makes the kernel, and returns whether it was asked to warm up."""
@@ -94,6 +105,7 @@ class App(IPKernelApp):
                 "--PlainTextFormatter.max_seq_length=0",
             ]
         )
+        self.session.pack = functools.partial(pack, self.session.pack)
         self._captures = Capture(1, sys.stdout), Capture(2, sys.stderr)
         return bool(args.warm)
 

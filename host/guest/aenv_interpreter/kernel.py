@@ -107,7 +107,7 @@ class Kernel:
         if execution.abandoned.is_set():
             return
         content = {
-            "code": execution.code,
+            "code": execution.code.removeprefix("\ufeff"),
             "silent": False,
             "allow_stdin": False,
             "stop_on_error": False,
@@ -128,8 +128,7 @@ class Kernel:
 
     async def _relay(self, emit: Callable[[events.Event], None]) -> None:
         idle = replied = failed = False
-        # An interrupt at the wrong moment leaves a request with no reply.
-        with contextlib.suppress(TimeoutError):
+        try:
             while not (idle and replied):
                 message = await self._receive(INTERRUPT_SECONDS if idle else None)
                 kind, content = message["msg_type"], message["content"]
@@ -140,8 +139,14 @@ class Kernel:
                 elif event := events.translate(kind, content):
                     failed |= kind == "error"
                     emit(event)
-            if reply["status"] == "error" and not failed:  # as for an unknown %magic
-                emit(events.exception(reply))
+        except TimeoutError:  # as after an interrupt at the wrong moment
+            reply = {
+                "status": "error",
+                "ename": "KernelError",
+                "evalue": "the kernel gave no reply",
+            }
+        if reply["status"] == "error" and not failed:  # an unknown %magic has only the reply
+            emit(events.exception(reply))
 
     async def _greet(self) -> None:
         """Asks until it is heard on both sockets, as output is lost before then."""
