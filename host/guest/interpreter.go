@@ -28,7 +28,7 @@ const (
 var interpreterPackages = []string{
 	"python3-ipykernel", "python3-jupyter-client", "python3-tornado",
 	"python3-numpy", "python3-pandas", "python3-matplotlib", "python3-pil",
-	"python3-bs4", "python3-jinja2", "python3-openpyxl", "python3-requests",
+	"python3-bs4", "python3-jinja2", "python3-openpyxl", "python3-requests", "python3-sympy",
 	"python3-munkres", // or matplotlib brings SciPy, and SciPy a C++ compiler and Boost
 }
 
