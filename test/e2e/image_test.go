@@ -105,7 +105,8 @@ func TestImageKeepsWhatItsLayersSay(t *testing.T) {
 	s.restart()
 	layers := len(filesUnder(s.path("repo/layers")))
 	archive := imagetest.DockerArchive(t, imagetest.Named{Name: "lower:1", Image: lower})
-	equal(t, s.convert(object{"image": "lower:1", "upload": s.upload(archive)}).reused(), []bool{true, true})
+	loaded := s.convert(object{"image": "lower:1", "upload": s.upload(archive)})
+	equal(t, []any{loaded.Error, loaded.reused()}, []any{"", []bool{true, true}})
 	equal(t, len(filesUnder(s.path("repo/layers"))), layers+1) // what adapts it
 	s.call("DELETE", "/images?image="+name, nil, nil)
 	equal(t, b.run("cat new two"), "written\nlinked")

@@ -38,6 +38,9 @@ func isSandboxLink(item string) bool {
 
 func takeInventory(t *testing.T, s *server) (i inventory) {
 	for _, p := range descendants(t) {
+		if p.name == "docker-registry" { // the test's own
+			continue
+		}
 		i.processes = append(i.processes, p.name)
 		fds, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.pid))
 		for _, fd := range fds {

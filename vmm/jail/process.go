@@ -8,6 +8,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -18,7 +20,10 @@ import (
 // included, is kept.
 const outputLimit = 2048
 
-var panicLine = regexp.MustCompile(`Kernel panic - [^\n]{0,200}\n`)
+// crashLine matches the lines that say why and where a kernel died.
+var crashLine = regexp.MustCompile(`(Kernel panic - |BUG: |Oops: |RIP: 0010:)[^\n]{0,200}\n`)
+
+const maxCrashLines = 6
 
 // Process is a running VMM.
 type Process struct {
@@ -29,7 +34,7 @@ type Process struct {
 	output struct {
 		sync.Mutex
 		tail  []byte
-		panic string // the line that says why, which the trace after it pushes out of tail
+		crash []string // kept apart, since the trace after them pushes them out of tail
 	}
 }
 
@@ -57,8 +62,10 @@ func (p *Process) keep(b []byte) {
 	p.output.Lock()
 	defer p.output.Unlock()
 	all := append(p.output.tail, b...)
-	if line := panicLine.Find(all); line != nil {
-		p.output.panic = string(bytes.TrimSpace(line))
+	for _, match := range crashLine.FindAll(all, -1) {
+		if line := string(bytes.TrimSpace(match)); len(p.output.crash) < maxCrashLines && !slices.Contains(p.output.crash, line) {
+			p.output.crash = append(p.output.crash, line)
+		}
 	}
 	p.output.tail = all[:copy(all, all[max(0, len(all)-outputLimit):])]
 }
@@ -87,8 +94,8 @@ func (p *Process) Explain(err error) error {
 	}
 	p.output.Lock()
 	defer p.output.Unlock()
-	if p.output.panic != "" {
-		return fmt.Errorf("%w; %s %s after the guest said %q", err, filepath.Base(p.cmd.Path), fate, p.output.panic)
+	if len(p.output.crash) > 0 {
+		return fmt.Errorf("%w; %s %s after the guest said %q", err, filepath.Base(p.cmd.Path), fate, strings.Join(p.output.crash, "; "))
 	}
 	return fmt.Errorf("%w; %s %s, last output %q", err, filepath.Base(p.cmd.Path), fate, bytes.TrimSpace(p.output.tail))
 }
