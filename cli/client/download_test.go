@@ -13,6 +13,11 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"agentenv/envd/proto/processpb"
 )
 
 // guestWith is a sandbox in which every path is of this type.
@@ -32,7 +37,12 @@ func guestSending(archive []byte, status int) routes {
 			events = append(events, map[string]any{"data": map[string][]byte{"stdout": chunk}})
 		}
 		for _, event := range append(events, map[string]any{"end": map[string]int{"exitCode": status}}) {
-			message, _ := json.Marshal(map[string]any{"event": event})
+			var response processpb.StartResponse
+			text, _ := json.Marshal(map[string]any{"event": event})
+			if err := protojson.Unmarshal(text, &response); err != nil {
+				panic(err)
+			}
+			message, _ := proto.Marshal(&response)
 			_, _ = w.Write(append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(message))), message...))
 		}
 	})

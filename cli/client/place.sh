@@ -29,14 +29,22 @@ check() {
 }
 
 place() {
-  local entry
-  if is_dir "$1" && [ -d "$2" ]; then
-    for entry in "$1"/*; do place "$entry" "$2/${entry##*/}"; done
+  local entry batch=()
+  if ! is_dir "$1" || [ ! -d "$2" ]; then
+    # mv would follow a link to a directory.
+    if [ -d "$2" ]; then "$busybox" rm "$2"; fi
+    "$busybox" mv -f "$1" "$2"
     return
   fi
-  # mv would follow a link to a directory.
-  if [ -d "$2" ]; then "$busybox" rm "$2"; fi
-  "$busybox" mv -f "$1" "$2"
+  for entry in "$1"/*; do
+    if [ -d "$2/${entry##*/}" ]; then place "$entry" "$2/${entry##*/}"; else batch+=("$entry"); fi
+    # One mv for many files, but not so many that their names are too long for it.
+    if [ ${#batch[@]} = 200 ]; then
+      "$busybox" mv -f "${batch[@]}" "$2/"
+      batch=()
+    fi
+  done
+  if [ ${#batch[@]} != 0 ]; then "$busybox" mv -f "${batch[@]}" "$2/"; fi
 }
 
 check "$staged" "$target"

@@ -86,29 +86,32 @@ type upload struct {
 // stage makes the staging directory on the target's filesystem: inside the target if that
 // is to be merged with, as it may be a mount point, and otherwise beside it.
 func (u *upload) stage(remote string, merging bool) error {
-	isDir, err := u.isDir(remote)
-	if err == nil && (isDir || strings.HasSuffix(remote, "/")) {
+	existing, err := u.look(remote)
+	if err == nil && (existing.IsDir() || strings.HasSuffix(remote, "/")) {
 		remote = strings.TrimSuffix(remote, "/") + "/" + nameIn(u.local)
-		isDir, err = u.isDir(remote)
+		existing, err = u.look(remote)
 	}
 	if err != nil {
 		return err
 	}
 	dir, name := path.Split(remote)
-	if isDir && merging {
+	if merging && existing.IsDir() {
 		dir, name = remote+"/", "."
+	} else if merging && existing.Path != "" { // before a long wait
+		return fmt.Errorf("%s is not a directory", existing.Path)
 	}
 	made, err := u.user.MakeDir(u.ctx, dir+stagingName())
 	u.staging, u.target = made.Path, path.Join(path.Dir(made.Path), name)
 	return err
 }
 
-func (u *upload) isDir(remote string) (bool, error) {
+// look returns no entry, and no error, for a path that is missing.
+func (u *upload) look(remote string) (e2b.Entry, error) {
 	entry, err := u.user.Stat(u.ctx, remote)
 	if e2b.Status(err) == http.StatusNotFound {
-		return false, nil
+		err = nil
 	}
-	return entry.IsDir(), err
+	return entry, err
 }
 
 func (u *upload) place(ctx context.Context, mode string) (*e2b.Attached, error) {

@@ -2,6 +2,7 @@ package e2b
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/json"
@@ -16,10 +17,7 @@ import (
 )
 
 // Size is a terminal's.
-type Size struct {
-	Cols int `json:"cols"`
-	Rows int `json:"rows"`
-}
+type Size struct{ Cols, Rows int }
 
 // Program is a process to start. It has no time limit.
 type Program struct {
@@ -44,76 +42,54 @@ type Attached struct {
 // ErrCutOff means that a process's stream ended before the process did.
 var ErrCutOff = errors.New("the connection to the sandbox was cut: it may have been paused or deleted")
 
-type attachedEvent struct {
-	Start *struct{ Pid uint32 }
-	Data  struct{ Stdout, Stderr, Pty []byte }
-	End   *struct {
-		ExitCode int
-		Status   string
-	}
-}
-
 // Launch starts p. The caller must Wait, or end ctx, which leaves the process running.
 func (u User) Launch(ctx context.Context, p Program) (*Attached, error) {
-	request := map[string]any{
-		"process": map[string]any{"cmd": p.Argv[0], "args": p.Argv[1:], "envs": p.Env, "cwd": p.Dir},
-		"stdin":   p.Stdin,
-	}
-	if p.Terminal != nil {
-		request["pty"] = map[string]any{"size": p.Terminal}
-	}
-	message, err := json.Marshal(request)
-	if err != nil {
-		return nil, err
-	}
-	frame := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(message))), message...)
-	events, err := u.stream(ctx, http.MethodPost, "/process.Process/Start", "application/connect+json", bytes.NewReader(frame))
+	request := startRequest(p)
+	frame := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(request))), request...)
+	events, err := u.stream(ctx, http.MethodPost, "/process.Process/Start", "application/connect+proto", bytes.NewReader(frame))
 	if err != nil {
 		return nil, err
 	}
 	a := &Attached{user: u, terminal: p.Terminal != nil, events: events}
 	first, err := a.next()
-	if err == nil && (first.Start == nil || first.Start.Pid < 2) { // kill gives -0 and -1 other meanings
+	if err == nil && first.pid < 2 { // kill gives -0 and -1 other meanings
 		err = errors.New("the sandbox did not say which process it started")
 	}
 	if err != nil {
 		events.Close()
 		return nil, err
 	}
-	a.pid = first.Start.Pid
+	a.pid = first.pid
 	return a, nil
 }
 
 func (a *Attached) next() (attachedEvent, error) {
-	var frame struct {
-		Event attachedEvent
-		Error *struct{ Message string }
+	payload, last, err := a.nextFrame()
+	switch {
+	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET):
+		return attachedEvent{}, ErrCutOff
+	case err != nil:
+		return attachedEvent{}, err
+	case last: // it is JSON in any stream, and nobody reads this far unless it has an error
+		var trailer struct{ Error struct{ Message string } }
+		_ = json.Unmarshal(payload, &trailer)
+		return attachedEvent{}, fmt.Errorf("%.1000s", cmp.Or(trailer.Error.Message, "the sandbox did not say how the process ended"))
 	}
-	payload, err := a.nextPayload()
-	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) {
-		err = ErrCutOff
-	}
-	if err == nil {
-		err = json.Unmarshal(payload, &frame)
-	}
-	if err == nil && frame.Error != nil {
-		err = fmt.Errorf("%.1000s", frame.Error.Message)
-	}
-	return frame.Event, err
+	return parseEvent(payload)
 }
 
-func (a *Attached) nextPayload() ([]byte, error) {
+func (a *Attached) nextFrame() (payload []byte, last bool, err error) {
 	var head [5]byte
 	if _, err := io.ReadFull(a.events, head[:]); err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	size := binary.BigEndian.Uint32(head[1:])
 	if size > maxReply {
-		return nil, fmt.Errorf("the sandbox sent a message of %d bytes, which is too long", size)
+		return nil, false, fmt.Errorf("the sandbox sent a message of %d bytes, which is too long", size)
 	}
-	payload := make([]byte, size)
-	_, err := io.ReadFull(a.events, payload)
-	return payload, err
+	payload = make([]byte, size)
+	_, err = io.ReadFull(a.events, payload)
+	return payload, head[0]&2 != 0, err
 }
 
 // Wait copies the output until the process ends, and returns its status as a
@@ -125,11 +101,11 @@ func (a *Attached) Wait(stdout, stderr io.Writer) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		if err := errors.Join(put(stdout, event.Data.Stdout), put(stdout, event.Data.Pty), put(stderr, event.Data.Stderr)); err != nil {
+		if err := errors.Join(put(stdout, event.stdout), put(stdout, event.pty), put(stderr, event.stderr)); err != nil {
 			return 0, err
 		}
-		if event.End != nil {
-			return shellStatus(event.End.ExitCode, event.End.Status), nil
+		if event.ended {
+			return event.status, nil
 		}
 	}
 }
@@ -165,22 +141,15 @@ func shellStatus(code int, status string) int {
 	return 255
 }
 
-func (a *Attached) request(field string, value any) map[string]any {
-	request := map[string]any{"process": map[string]uint32{"pid": a.pid}}
-	if field != "" {
-		request[field] = value
-	}
-	return request
+func (a *Attached) call(ctx context.Context, method string, request message) error {
+	_, err := a.user.post(ctx, "/process.Process/"+method, "application/proto", request)
+	return err
 }
 
 // Send waits until the process has taken data as input. It returns
 // io.ErrClosedPipe if the process has ended or has closed its input.
 func (a *Attached) Send(ctx context.Context, data []byte) error {
-	kind := "stdin"
-	if a.terminal {
-		kind = "pty"
-	}
-	return closedInput(a.user.callPatiently(ctx, "/process.Process/SendInput", a.request("input", map[string][]byte{kind: data}), nil))
+	return closedInput(a.call(ctx, "SendInput", inputRequest(a.pid, a.terminal, data)))
 }
 
 // EndInput tells the process that there is no more, and fails as Send does.
@@ -188,7 +157,7 @@ func (a *Attached) EndInput(ctx context.Context) error {
 	if a.terminal { // the first Ctrl-D may only finish a line
 		return a.Send(ctx, []byte{4, 4})
 	}
-	return closedInput(a.user.call(ctx, "/process.Process/CloseStdin", a.request("", nil), nil))
+	return closedInput(a.call(ctx, "CloseStdin", about(a.pid)))
 }
 
 func closedInput(err error) error {
@@ -200,7 +169,7 @@ func closedInput(err error) error {
 
 // Resize changes the size of the process's terminal.
 func (a *Attached) Resize(ctx context.Context, size Size) error {
-	return a.user.call(ctx, "/process.Process/Update", a.request("pty", map[string]Size{"size": size}), nil)
+	return a.call(ctx, "Update", resizeRequest(a.pid, size))
 }
 
 // Signal sends a signal, such as INT, to the process's group. The protocol's own

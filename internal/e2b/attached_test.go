@@ -10,6 +10,11 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"agentenv/envd/proto/processpb"
 )
 
 // scripted is a guest that answers any request with what it writes.
@@ -36,8 +41,12 @@ func (script scripted) run(t *testing.T, stdout io.Writer) (int, error) {
 
 func emit(w io.Writer, events ...string) {
 	for _, event := range events {
-		message := `{"event":{` + event + `}}`
-		_, _ = w.Write(append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(message))), message...))
+		var response processpb.StartResponse
+		if err := protojson.Unmarshal([]byte(`{"event":{`+event+`}}`), &response); err != nil {
+			panic(err)
+		}
+		encoded, _ := proto.Marshal(&response)
+		_, _ = w.Write(append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(encoded))), encoded...))
 	}
 }
 
@@ -60,12 +69,35 @@ func TestStatusIsAShells(t *testing.T) {
 
 func TestBrokenStreamsFail(t *testing.T) {
 	for want, script := range map[string]scripted{
-		"was cut":       func(w io.Writer) { emit(w, started) },
-		"which process": func(w io.Writer) { emit(w, `"start":{"pid":1}`) },
-		"too long":      func(w io.Writer) { _, _ = w.Write([]byte{0, 255, 255, 255, 255}) },
+		"was cut":               func(w io.Writer) { emit(w, started) },
+		"which process":         func(w io.Writer) { emit(w, `"start":{"pid":1}`) },
+		"not an event":          func(w io.Writer) { _, _ = w.Write([]byte{0, 0, 0, 0, 2, 10, 99}) },
+		"how the process ended": func(w io.Writer) { _, _ = w.Write([]byte{2, 0, 0, 0, 2, '{', '}'}) },
+		"too long":              func(w io.Writer) { _, _ = w.Write([]byte{0, 255, 255, 255, 255}) },
 	} {
 		if _, err := script.run(t, io.Discard); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestRequestsMatchTheProtocol(t *testing.T) {
+	for _, c := range []struct {
+		got  message
+		kind proto.Message
+		want string
+	}{
+		{
+			startRequest(Program{Argv: []string{"a", "", "b"}, Env: map[string]string{"K": "v"}, Dir: "/d", Terminal: &Size{Cols: 9, Rows: 4}}), new(processpb.StartRequest),
+			`{"process":{"cmd":"a","args":["","b"],"envs":{"K":"v"},"cwd":"/d"},"stdin":false,"pty":{"size":{"cols":9,"rows":4}}}`,
+		},
+		{inputRequest(7, false, []byte("hi")), new(processpb.SendInputRequest), `{"process":{"pid":7},"input":{"stdin":"aGk="}}`},
+		{inputRequest(7, true, []byte("hi")), new(processpb.SendInputRequest), `{"process":{"pid":7},"input":{"pty":"aGk="}}`},
+		{resizeRequest(7, Size{Cols: 9, Rows: 4}), new(processpb.UpdateRequest), `{"process":{"pid":7},"pty":{"size":{"cols":9,"rows":4}}}`},
+	} {
+		got, want := proto.Clone(c.kind), proto.Clone(c.kind)
+		if err := errors.Join(proto.Unmarshal(c.got, got), protojson.Unmarshal([]byte(c.want), want)); err != nil || !proto.Equal(got, want) {
+			t.Errorf("got %v, %v, want %s", got, err, c.want)
 		}
 	}
 }

@@ -52,28 +52,14 @@ func (u User) send(ctx context.Context, method, path, contentType string, body i
 	return do(u.envd.HTTP, req)
 }
 
-// call makes an RPC that a guest has no reason to be slow about. out may be nil.
-func (u User) call(ctx context.Context, method string, in, out any) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, missedPings*pingInterval, ErrSilent)
-	defer cancel()
-	return u.callPatiently(ctx, method, in, out)
-}
-
-func (u User) callPatiently(ctx context.Context, method string, in, out any) error {
-	body, err := json.Marshal(in)
+// post makes an RPC, and waits for as long as the guest likes.
+func (u User) post(ctx context.Context, method, contentType string, request []byte) ([]byte, error) {
+	resp, err := u.send(ctx, http.MethodPost, method, contentType, bytes.NewReader(request))
 	if err != nil {
-		return err
-	}
-	resp, err := u.send(ctx, http.MethodPost, method, "application/json", bytes.NewReader(body))
-	if err != nil {
-		return err
+		return nil, err
 	}
 	defer resp.Body.Close()
-	reply, err := io.ReadAll(io.LimitReader(resp.Body, maxReply))
-	if err != nil || out == nil {
-		return err
-	}
-	return json.Unmarshal(reply, out)
+	return io.ReadAll(io.LimitReader(resp.Body, maxReply))
 }
 
 // watchdog ends a request when its guest makes no progress. Time that the
@@ -158,8 +144,14 @@ type Entry struct {
 func (e Entry) IsDir() bool { return e.Type == "FILE_TYPE_DIRECTORY" }
 
 func (u User) entry(ctx context.Context, method, path string) (Entry, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, missedPings*pingInterval, ErrSilent)
+	defer cancel()
+	request, _ := json.Marshal(map[string]string{"path": path}) // strings always encode
+	body, err := u.post(ctx, "/filesystem.Filesystem/"+method, "application/json", request)
 	var reply struct{ Entry Entry }
-	err := u.call(ctx, "/filesystem.Filesystem/"+method, map[string]string{"path": path}, &reply)
+	if err == nil {
+		err = json.Unmarshal(body, &reply)
+	}
 	return reply.Entry, err
 }
 

@@ -26,7 +26,7 @@ import (
 func AddFlags(cmd *cobra.Command) {
 	flags := cmd.PersistentFlags()
 	flags.String("api-url", "", "`URL` of the server (default $E2B_API_URL, then what aenv auth stored, then this machine's)")
-	flags.String("api-key", "", "its API `key` (default $E2B_API_KEY, and so on likewise)")
+	flags.String("api-key", "", "the server's API `key` (default $E2B_API_KEY, then the one that goes with the URL)")
 	flags.VarP(new(format), "output", "o", "`format` of results: table or json (default table on a terminal, json otherwise)")
 	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{table, asJSON}, cobra.ShellCompDirectiveNoFileComp))
 }
