@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"archive/tar"
 	"bufio"
 	"bytes"
 	"crypto/rand"
@@ -17,9 +18,16 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/creack/pty"
+	"github.com/google/go-containerregistry/pkg/name"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/static"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	"github.com/google/go-containerregistry/pkg/v1/types"
 	"golang.org/x/sys/unix"
 )
 
@@ -349,6 +357,11 @@ func cliLifecycle(u cliUser, s *server, id string) {
 	c.see("kept")
 	c.ends(5)
 	equal(t, u.run("ls", "-q"), id)
+	var templates []struct{ Aliases []string }
+	must(t, json.Unmarshal([]byte(u.run("template", "ls")), &templates))
+	equal(t, slices.ContainsFunc(templates, func(t struct{ Aliases []string }) bool { return slices.Contains(t.Aliases, "base") }), true)
+	equal(t, u.run("__complete", "start", "ba"), "base\n:4")
+	u.run("template", "rm", u.run("snapshot", "create", id))
 	u.fails(1, "no such snapshot", "snapshot", "rm", "base")
 	u.run("snapshot", "rm", "saved")
 	equal(t, u.run("snapshot", "ls"), "[]")
@@ -367,4 +380,25 @@ func TestCLIKeepsASandboxAlive(t *testing.T) {
 	u.run("rm", id)
 	c.see("paused or deleted")
 	c.ends(125)
+}
+
+func TestCLIStartsFromDisks(t *testing.T) {
+	slow(t)
+	s, u := newServer(t), cliUser{t, t.TempDir()}
+	u.run("auth", s.URL, "--api-key", s.Key)
+	var layer bytes.Buffer
+	w := tar.NewWriter(&layer)
+	must(t, errors.Join(w.AddFS(fstest.MapFS{"note": {Data: []byte("from the image"), Mode: 0o644}}), w.Close()))
+	image, err := mutate.AppendLayers(empty.Image, static.NewLayer(layer.Bytes(), types.DockerUncompressedLayer))
+	must(t, err)
+	must(t, tarball.WriteToFile(filepath.Join(u.home, "task.tar"), name.MustParseReference("registry.test/task:1"), image))
+
+	id := u.run("start", "-d", "--image", "./task.tar", "--cpu", "1", "--memory", "384", "--timeout", "1h")
+	equal(t, u.run("exec", id, "cat /note; nproc"), "from the image1")
+	u.run("upload", id, ".config")
+	u.run("exec", id, "echo >/dev/shm/lost")
+	u.run("pause", "--disk-only", id)
+	equal(t, u.run("exec", id, "ls /dev/shm; ls ~/.config"), "aenv")
+	u.run("download", id, ".config", "back")
+	equal(t, cliTree(t, filepath.Join(u.home, "back")), cliTree(t, filepath.Join(u.home, ".config")))
 }
