@@ -36,11 +36,14 @@ func (l *Library) convert(c *Conversion) (snap *snapshot.Snapshot, err error) {
 	}
 	defer img.Close()
 	c.update(func(s *Status) {
-		s.Digest, s.User, s.Workdir = img.Digest, img.Config.User, img.Config.Workdir
+		s.Converter, s.Digest, s.User, s.Workdir = converterVersion, img.Digest, img.Config.User, img.Config.Workdir
 		for _, layer := range img.Layers {
 			s.Layers = append(s.Layers, Layer{Digest: layer.Digest, Size: layer.Size})
 		}
 	})
+	if snap := l.unchanged(c); snap != nil {
+		return snap, nil
+	}
 	disk, err := l.layAll(c, img)
 	if err != nil {
 		return nil, err
@@ -51,6 +54,21 @@ func (l *Library) convert(c *Conversion) (snap *snapshot.Snapshot, err error) {
 	})
 	defer configured.Release()
 	return configured.Keep()
+}
+
+// unchanged holds the stored disk if it is already this image's, which saves waiting for a slot.
+func (l *Library) unchanged(c *Conversion) *snapshot.Snapshot {
+	snap, stored := l.shelf.Get(key{c.request.Name, c.request.DiskMB}.String())
+	if stored.Digest != c.Status().Digest || stored.Converter != converterVersion {
+		snap.Release()
+		return nil
+	}
+	c.update(func(s *Status) {
+		for i := range s.Layers {
+			s.Layers[i].Done, s.Layers[i].Reused = s.Layers[i].Size, true
+		}
+	})
+	return snap
 }
 
 func (l *Library) open(ctx context.Context, r Request) (*image.Image, error) {

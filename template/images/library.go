@@ -85,7 +85,8 @@ func (k key) String() string { return fmt.Sprintf("%s %d", k.name, k.diskMB) }
 type Stored struct {
 	Name      string    `json:"name"`
 	DiskMB    int       `json:"diskMB"`
-	Digest    string    `json:"digest"` // of its config
+	Digest    string    `json:"digest"`    // of its config
+	Converter int       `json:"converter"` // its version
 	CreatedAt time.Time `json:"createdAt"`
 	Layers    []Layer   `json:"layers"`
 	// User and Workdir are the image's own, and may be empty.
@@ -191,19 +192,15 @@ func (l *Library) Stored(name string, diskMB int) (Stored, bool) {
 	return stored, snap != nil
 }
 
-// joinable finds a conversion whose result will do for r. One that has yet to
-// make a stored image's successor does only for those who want it refreshed.
+// joinable finds a conversion whose result will do for r. A refresh joins none,
+// since the tag may have moved since that one looked; their layers are still shared.
 func (l *Library) joinable(k key, r Request) *Conversion {
-	snap, _ := l.shelf.Get(k.String())
-	defer snap.Release()
-	anyWillDo := r.Upload == "" && !r.Refresh
+	stored, _ := l.shelf.Get(k.String())
+	defer stored.Release()
 	for _, c := range slices.Backward(l.converting[k]) {
-		switch sameSource := c.request.Upload == r.Upload && reflect.DeepEqual(c.request.Credentials, r.Credentials); {
-		case anyWillDo && c.usable():
-			return c
-		case anyWillDo && snap == nil && (sameSource || r.Credentials == nil):
-			return c
-		case !anyWillDo && sameSource && !c.usable():
+		switch {
+		case r.Upload != "" || r.Refresh:
+		case c.usable(), stored == nil && (r.Credentials == nil || reflect.DeepEqual(c.request.Credentials, r.Credentials)):
 			return c
 		}
 	}

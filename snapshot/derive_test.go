@@ -1,0 +1,114 @@
+package snapshot
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"agentenv/internal/ident"
+	"agentenv/repo"
+)
+
+// step counts its runs in made.
+func (n *node) step(parent *Snapshot, recipe string, made *atomic.Int32) Step {
+	return Step{Recipe: recipe, Make: func() (*Snapshot, error) {
+		made.Add(1)
+		name := ident.New()
+		n.layers.Lock()
+		defer n.layers.Unlock()
+		n.layers.durable[name] = false
+		return n.Borrow(Manifest{Disk: slices.Concat(parent.Disk, []string{name})}), nil
+	}}
+}
+
+// chain derives a disk from nothing, and says how many of its steps were run.
+func (n *node) chain(fresh bool, recipes ...string) (*Snapshot, int32) {
+	var made atomic.Int32
+	disk := n.Borrow(Manifest{})
+	for _, recipe := range recipes {
+		step := n.step(disk, recipe, &made)
+		step.Fresh = fresh
+		next, _, err := n.Derive(n.t.Context(), disk, step)
+		must(n.t, err)
+		disk.Release()
+		disk = next
+	}
+	return disk, made.Load()
+}
+
+func (n *node) wantRuns(want int32, recipes ...string) *Snapshot {
+	n.t.Helper()
+	disk, made := n.chain(false, recipes...)
+	if made != want {
+		n.t.Fatalf("%v ran %d steps, want %d", recipes, made, want)
+	}
+	return disk
+}
+
+func TestDerivedLayersAreSharedWhileInUse(t *testing.T) {
+	n := newNode(t)
+	ab := n.wantRuns(2, "a", "b")
+	n.wantRuns(1, "a", "c").Release()
+	n.wantRuns(2, "c", "b").Release() // the same step on another disk
+	n.wantRuns(1, "a", "c").Release()
+
+	shelf, err := OpenShelf[string](n.Store, repo.Images)
+	must(t, err)
+	newer, _ := n.chain(true, "a", "b")
+	for key, disk := range map[string]*Snapshot{"old": ab, "new": newer} {
+		kept, err := disk.Keep()
+		must(t, err)
+		must(t, shelf.Put(t.Context(), key, kept, "label of "+key))
+		kept.Release()
+		disk.Release()
+	}
+	n.wantRuns(1, "unkept") // still held when the server stops
+
+	must(t, n.Close())
+	n.open()
+	shelf, err = OpenShelf[string](n.Store, repo.Images)
+	must(t, errors.Join(err, n.Sweep()))
+	if want := map[string]string{"old": "label of old", "new": "label of new"}; !maps.Equal(shelf.Labels(), want) {
+		t.Fatalf("the shelf has %v", shelf.Labels())
+	}
+	again := n.wantRuns(0, "a", "b")
+	if !slices.Equal(again.Disk, newer.Disk) {
+		t.Fatalf("got %v, want the layers made last, %v", again.Disk, newer.Disk)
+	}
+	again.Release()
+
+	must(t, errors.Join(shelf.Remove("old"), shelf.Remove("new")))
+	n.wantRuns(2, "a", "b").Release()
+	must(t, n.Close())
+	if manifests, _ := n.repo.List(repo.Manifests); len(n.layers.durable) > 0 || len(manifests) > 0 {
+		t.Fatalf("%v and %v are left", n.layers.durable, manifests)
+	}
+}
+
+func TestOneCallerDerivesForAllUnlessItFails(t *testing.T) {
+	n := newNode(t)
+	nothing := n.Borrow(Manifest{})
+	var made, tries, failures atomic.Int32
+	good := n.step(nothing, "a", &made)
+	var callers sync.WaitGroup
+	for range 20 {
+		callers.Go(func() {
+			_, _, err := n.Derive(t.Context(), nothing, Step{Recipe: "a", Make: func() (*Snapshot, error) {
+				if tries.Add(1) <= 3 {
+					return nil, errors.New("the registry is down")
+				}
+				return good.Make()
+			}})
+			if err != nil {
+				failures.Add(1)
+			}
+		})
+	}
+	callers.Wait()
+	if made.Load() != 1 || failures.Load() != 3 {
+		t.Fatalf("it was made %d times, and %d callers failed", made.Load(), failures.Load())
+	}
+}
