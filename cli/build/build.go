@@ -141,7 +141,8 @@ func (o *buildOptions) override(plan *dockerfile.Plan) {
 	if o.readyCmd != "" || plan.Start.Script == "" { // with nothing started, a HEALTHCHECK would never pass
 		plan.Ready = dockerfile.Command{Script: o.readyCmd}
 	}
-	if plan.Start.Script != "" && plan.Ready.Script == "" { // or the server would wait 20 seconds
-		plan.Ready.Script = "true"
+	// The server would wait 20 seconds. One is enough to hear of a command that cannot start.
+	if plan.Start.Script != "" && plan.Ready.Script == "" {
+		plan.Ready.Script = "sleep 1"
 	}
 }

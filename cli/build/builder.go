@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"net/http"
-	"strconv"
 	"strings"
 	"time"
 
@@ -31,14 +30,9 @@ func (b *builder) build(ctx context.Context) (build, error) {
 	for _, warning := range b.plan.Warnings {
 		b.sayf("warning: %s", warning)
 	}
-	// This comes first so that a name or a shape that the server refuses costs no wait.
-	final, err := b.reserve(ctx, b.options.name, b.options.shape)
-	if err != nil {
-		return final, err
-	}
 	for _, stage := range b.plan.Stages {
 		if err := b.provide(ctx, stage); err != nil {
-			return final, err
+			return build{}, err
 		}
 	}
 	defer b.removeTemporary(ctx)
@@ -46,12 +40,16 @@ func (b *builder) build(ctx context.Context) (build, error) {
 	for _, stage := range b.plan.Stages[:last] {
 		temporary, err := b.reserve(ctx, "stage-"+strings.ToLower(rand.Text()), b.options.shape)
 		if err != nil {
-			return final, err
+			return build{}, err
 		}
 		b.temporary[stage] = temporary.TemplateID
 		if err := b.buildStage(ctx, temporary, stage, dockerfile.Command{}, dockerfile.Command{}); err != nil {
-			return final, err
+			return build{}, err
 		}
+	}
+	final, err := b.reserve(ctx, b.options.name, b.options.shape)
+	if err != nil {
+		return final, err
 	}
 	return final, b.buildStage(ctx, final, b.plan.Stages[last], b.plan.Start, b.plan.Ready)
 }
@@ -80,6 +78,9 @@ func (b *builder) provideImage(ctx context.Context, name string) error {
 		return nil
 	}
 	b.converted[name] = true
+	if name == dockerfile.Scratch {
+		return b.provideScratch(ctx)
+	}
 	_, err := b.convert(ctx, conversion{Image: name, Refresh: b.options.pull}, &byLayer{display: b.display})
 	return err
 }
@@ -116,62 +117,7 @@ func (b *builder) buildStage(ctx context.Context, as build, stage *dockerfile.St
 	defer log.remove()
 	err := b.run(ctx, as, r, log.show)
 	if failure, ok := errors.AsType[*buildFailure](err); ok {
-		if at := log.origin(failure.Step); at.File != "" {
-			return at.Errorf("%s: %w", clip(at.Text), err)
-		}
+		return log.explain(failure)
 	}
 	return err
-}
-
-func clip(text string) string {
-	if runes := []rune(text); len(runes) > 100 {
-		return string(runes[:99]) + "…"
-	}
-	return text
-}
-
-// stageLog shows a build's log under the instructions of the Dockerfile.
-type stageLog struct {
-	*display
-	bar
-	stage        *dockerfile.Stage
-	start, ready dockerfile.Command
-	prefix       string
-	numbers      map[dockerfile.Origin]int // of the instructions that make steps, from 1
-	current      dockerfile.Origin
-}
-
-func newStageLog(d *display, stage *dockerfile.Stage, start, ready dockerfile.Command, named bool) *stageLog {
-	l := &stageLog{display: d, stage: stage, start: start, ready: ready, numbers: map[dockerfile.Origin]int{}}
-	for _, s := range stage.Steps {
-		if l.numbers[s.Origin] == 0 {
-			l.numbers[s.Origin] = len(l.numbers) + 1
-		}
-	}
-	if named {
-		l.prefix = stage.Name + " "
-	}
-	l.bar = d.countBar(l.prefix + "steps")
-	l.set(0, int64(len(l.numbers)))
-	return l
-}
-
-// origin is the instruction behind what the server calls a step. It is zero if there is none.
-func (l *stageLog) origin(step string) dockerfile.Origin {
-	if n, err := strconv.Atoi(step); err == nil && n >= 1 && n <= len(l.stage.Steps) {
-		return l.stage.Steps[n-1].Origin
-	}
-	if step == "base" {
-		return l.stage.From
-	}
-	return l.start.Origin
-}
-
-func (l *stageLog) show(e entry) {
-	if at := l.origin(e.Step); at != l.current && l.numbers[at] > 0 {
-		l.current = at
-		l.sayf("[%s%d/%d] %s", l.prefix, l.numbers[at], len(l.numbers), clip(at.Text))
-		l.set(int64(l.numbers[at]-1), int64(len(l.numbers)))
-	}
-	l.sayf("  %s", e.Message)
 }

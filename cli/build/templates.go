@@ -2,6 +2,7 @@ package build
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -14,6 +15,9 @@ var templateName = regexp.MustCompile(`(?i)^(default/)?[a-z0-9_-]{1,128}(:[a-z0-
 func checkTemplateName(name string) error {
 	if !templateName.MatchString(name) {
 		return fmt.Errorf("%q is not a template's name: write NAME[:TAG] in letters, digits, - and _ (a tag may also have dots)", name)
+	}
+	if plain, _, _ := strings.Cut(templateKey(name), ":"); plain == "base" {
+		return errors.New("base is the name of the built-in template")
 	}
 	return nil
 }
@@ -33,7 +37,8 @@ func (b build) route() string { return "/templates/" + b.TemplateID + "/builds/"
 
 // recipe is the body that starts a build.
 type recipe struct {
-	FromImage string `json:"fromImage"`
+	FromImage  string `json:"fromImage"`
+	DiskSizeMB int    `json:"diskSizeMB,omitempty"`
 	// Pull is never set: images are converted first, which shows their progress.
 	Pull     bool   `json:"pull"`
 	Steps    []step `json:"steps"`
@@ -63,6 +68,7 @@ type buildFailure struct{ entry }
 
 func (f *buildFailure) Error() string { return f.Message }
 
+// reserve makes a build, which the server forgets unless it is run soon.
 func (r remote) reserve(ctx context.Context, name string, s shape) (b build, err error) {
 	request := struct {
 		Name string `json:"name"`
@@ -110,7 +116,7 @@ func (r remote) nameImage(ctx context.Context, name string, s shape, img storedI
 	progress.set(0, 1)
 	b, err := r.reserve(ctx, name, s)
 	if err == nil {
-		err = r.run(ctx, b, recipe{FromImage: img.Image, Steps: []step{}}, func(entry) {})
+		err = r.run(ctx, b, recipe{FromImage: img.Image, DiskSizeMB: img.DiskSizeMB, Steps: []step{}}, func(entry) {})
 	}
 	if err != nil {
 		return b, fmt.Errorf("template %s: %w", name, err)

@@ -74,10 +74,11 @@ func (s *stage) transfer(c instructions.SourcesAndDest, chown, chmod string) (t 
 	if t.dest.text == "" || path.Base(t.dest.text) == "." {
 		t.dest.text = path.Dir(t.dest.text) + "/"
 	}
-	if t.owner, err = s.vars.resolve(chown); err != nil {
+	owner, err := s.vars.expand(chown)
+	if err != nil {
 		return t, err
 	}
-	if digits.MatchString(t.owner) {
+	if t.owner = owner.forServer(); digits.MatchString(t.owner) {
 		t.owner += ":" + t.owner
 	}
 	if t.Chmod, err = s.vars.resolve(chmod); err != nil || !digits.MatchString(t.Chmod) {

@@ -89,22 +89,22 @@ func TestTranslation(t *testing.T) {
 			ENV A=new OLD=$A
 			ENV WORDS one  two
 			ENV PATH="/opt/it's:$PATH"_$A
-			ENV AGAIN=$PATH E=${UNSET:-"a }"}
+			ENV AGAIN=$PATH E=${UNSET:-"a b"}
 			WORKDIR "$A dir"
 			WORKDIR $HOME/x
 			USER ${A}:staff`, want: `
 			0 from img
-			ENV A|x y|B|\$A|C|\$5|D|a\\b
+			ENV A|x y|B|\$A|C|\$5|D|a\b
 			ENV A|new|OLD|x y
 			ENV WORDS|one  two
 			ENV PATH|/opt/it's:${PATH}_${A}
-			ENV AGAIN|${PATH}|E|${UNSET:-a \}}
+			ENV AGAIN|${PATH}|E|${UNSET:-a b}
 			WORKDIR new dir
 			WORKDIR ${HOME}/x
 			USER new:staff`},
-		"another escape": {text: "# escape=`\nFROM img\nENV A=c:\\x `\n B=`$1\\$PATH", want: `
+		"another escape": {text: "# escape=`\nFROM img\nENV A=c:\\x `\n B=`$1\\:$PATH", want: `
 			0 from img
-			ENV A|c:\\x|B|\$1\\${PATH}`},
+			ENV A|c:\x|B|\$1\:${PATH}`},
 		"ARG": {Options: Options{Args: map[string]string{"TAG": "2", "GIVEN": "$x", "TYPO": "", "https_proxy": "p"}}, text: `
 			ARG TAG=1 REPO=img
 			ARG IMAGE=$REPO:$TAG HIDDEN=h
@@ -130,7 +130,7 @@ func TestTranslation(t *testing.T) {
 			COPY a.txt /new/.
 			COPY ["my file", "$HOME/my dir/"]
 			COPY --link --chown=$U --chmod=$M *.txt src /app
-			COPY --chown=me:us --chmod=u+x src /app/
+			COPY --chown=$APP_UID:us --chmod=u+x src /app/
 			COPY optional* /app/
 			ADD owned.tar /opt
 			ADD --chown=me owned.tar /opt
@@ -143,7 +143,7 @@ func TestTranslation(t *testing.T) {
 			COPY a.txt|/new/|0:0|
 			COPY my file|${HOME}/my dir/|0:0|
 			COPY .|/app/|12:12|0750
-			COPY .|/app/|me:us|
+			COPY .|/app/|${APP_UID}:us|
 			COPY .|/opt/|| keep
 			COPY .|/opt/|me|
 			COPY owned.tar|/opt|0:0|`},
@@ -236,6 +236,7 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		"FROM a\nENV A=\"x":                  "Dockerfile:2: failed to process",
 		"FROM a\nENV A=${PATH:!x}":           "Dockerfile:2: failed to process",
 		"FROM a\nARG A=\nENV B=${A:?needed}": "Dockerfile:3: failed to process \"${A:?needed}\": A: needed",
+		"FROM a\nENV A=${B:-'}'}":            "Dockerfile:2: ${B:-'}'} depends on the base image's $B",
 		"FROM a\nARG A=\nWORKDIR $A":         "Dockerfile:3: WORKDIR $A is empty",
 		"FROM a\n# caf\xe9\nLABEL a=\xe9\nRUN echo caf\xe9": "Dockerfile:4: it is not UTF-8",
 		"FROM a\nR\x00U\x00N":                               "Dockerfile:2: it has a NUL byte",

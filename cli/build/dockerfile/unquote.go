@@ -6,11 +6,12 @@ import (
 )
 
 // unquote rewrites a word that the lexer accepts so that it means the same to the
-// server: quotes give way to backslashes, and variables stay variables.
-func unquote(text string, escape rune) string {
+// server: quotes go, and variables stay variables. It reports whether the
+// server's syntax, whose only escape is \$, can say that.
+func unquote(text string, escape rune) (string, bool) {
 	u := unquoter{rest: []rune(text), escape: escape}
 	u.until(end, false)
-	return u.out.String()
+	return u.out.String(), !u.failed
 }
 
 const end = -1
@@ -19,6 +20,7 @@ type unquoter struct {
 	rest   []rune
 	escape rune
 	out    strings.Builder
+	failed bool
 }
 
 func (u *unquoter) peek() rune {
@@ -34,9 +36,10 @@ func (u *unquoter) next() rune {
 	return r
 }
 
-// literal writes r so that it is neither special nor the stop of what encloses it.
+// literal writes r as plain text, inside something that stop would end.
 func (u *unquoter) literal(r, stop rune) {
-	if r == '\\' || r == '$' || r == stop {
+	u.failed = u.failed || r == stop
+	if r == '$' {
 		u.out.WriteByte('\\')
 	}
 	u.out.WriteRune(r)
@@ -61,7 +64,8 @@ func (u *unquoter) until(stop rune, pattern bool) {
 			u.literal(r, stop)
 		case u.peek() == end:
 		case pattern:
-			u.out.WriteString(string([]rune{r, u.next()}))
+			u.next()
+			u.failed = true
 		default:
 			u.literal(u.next(), stop)
 		}
@@ -86,14 +90,15 @@ func (u *unquoter) doubleQuoted(stop rune) {
 func (u *unquoter) variable(stop rune) {
 	if u.peek() != '{' {
 		if name := u.name(); name != "" {
-			u.out.WriteString("${" + name + "}")
+			u.open(name)
+			u.out.WriteByte('}')
 		} else {
 			u.literal('$', stop)
 		}
 		return
 	}
 	u.next()
-	u.out.WriteString("${" + u.name())
+	u.open(u.name())
 	operator := u.next()
 	u.out.WriteRune(operator)
 	if operator == ':' || operator == '/' && u.peek() == '/' {
@@ -105,6 +110,11 @@ func (u *unquoter) variable(stop rune) {
 	if operator != '}' {
 		u.until('}', strings.ContainsRune("#%/", operator))
 	}
+}
+
+func (u *unquoter) open(name string) {
+	u.failed = u.failed || strings.HasSuffix(u.out.String(), `\`)
+	u.out.WriteString("${" + name)
 }
 
 func (u *unquoter) name() string {

@@ -15,6 +15,7 @@ func TestTheServerExpandsWordsAsDockerWould(t *testing.T) {
 	env := shell.EnvsFromSlice([]string{`A=a/b.$c"\`, "E="})
 	server := shell.NewLex('\\')
 	server.SkipProcessQuotes = true
+	plainBackslashes := strings.NewReplacer(`\$`, `\$`, `\`, `\\`)
 	random, compared := rand.New(rand.NewPCG(1, 2)), 0
 	for range 20000 {
 		var text strings.Builder
@@ -26,10 +27,13 @@ func TestTheServerExpandsWordsAsDockerWould(t *testing.T) {
 		if err != nil {
 			continue
 		}
-		compared++
 		w, err := newScope(escape, false).expand(text.String())
+		if err != nil && strings.Contains(err.Error(), "such a word cannot have") {
+			continue
+		}
 		must(t, err)
-		if got, _, err := server.ProcessWord(w.forServer(), env); got != want || err != nil {
+		compared++
+		if got, _, err := server.ProcessWord(plainBackslashes.Replace(w.forServer()), env); got != want || err != nil {
 			t.Fatalf("with the escape %c, %s was sent as %s, which is %q, %v, and not %q", escape, &text, w.forServer(), got, err, want)
 		}
 	}

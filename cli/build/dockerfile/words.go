@@ -19,14 +19,13 @@ type word struct {
 
 func literal(text string) word { return word{text: text} }
 
-var escaper = strings.NewReplacer(`\`, `\\`, `$`, `\$`)
-
-// forServer returns what the server, which expands variables and knows no quotes, turns into w.
+// forServer returns what the server turns into w. It expands variables, knows no
+// quotes, and takes a backslash for an escape only before a $.
 func (w word) forServer() string {
 	if w.deferred {
 		return w.text
 	}
-	return escaper.Replace(w.text)
+	return strings.ReplaceAll(w.text, `$`, `\$`)
 }
 
 // scope is the variables that ARG and ENV have set.
@@ -74,10 +73,14 @@ func startsName(r rune) bool { return r == '_' || unicode.IsLetter(r) }
 // expand is for a word that the server can finish.
 func (s *scope) expand(text string) (word, error) {
 	result, unknown, err := s.lex(shell.NewLex(s.escape), text)
-	if len(unknown) > 0 {
-		return word{unquote(text, s.escape), true}, nil
+	if len(unknown) == 0 {
+		return literal(result), err
 	}
-	return literal(result), err
+	deferred, ok := unquote(text, s.escape)
+	if !ok {
+		return word{}, fmt.Errorf("%s depends on the base image's $%s, and such a word cannot have a backslash before a variable, or an escape inside ${}", text, unknown[0])
+	}
+	return word{deferred, true}, nil
 }
 
 // resolve is for a word whose value is needed here.
