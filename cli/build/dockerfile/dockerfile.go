@@ -113,6 +113,9 @@ func (t *translator) parse(data []byte) (globals []*instructions.ArgCommand, err
 	}
 	result, err := parser.Parse(strings.NewReader(text))
 	if located, ok := errors.AsType[*parser.LocationError](err); ok {
+		if err.Error() == "unterminated heredoc" {
+			err = fmt.Errorf("%w: its last line must be its delimiter alone, with no space before or after", err)
+		}
 		return nil, t.place(located.Locations[0]).Errorf("%w", err)
 	} else if err != nil {
 		return nil, fmt.Errorf("%s: %w", t.file, err)

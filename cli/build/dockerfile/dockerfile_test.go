@@ -232,7 +232,7 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		"FROM a\n\nRUM x":                    "Dockerfile:3: unknown instruction: RUM (did you mean RUN?)",
 		"FROM a\nRUN":                        "Dockerfile:2: RUN has no command",
 		"FROM a\nRUN \\\n x\nCOPY a.txt":     "Dockerfile:4: COPY requires at least two arguments",
-		"FROM a\nRUN <<EOF\nx":               "Dockerfile:2: unterminated heredoc",
+		"FROM a\nRUN <<EOF\nx\nEOF ":         "Dockerfile:2: unterminated heredoc: its last line must be",
 		"FROM a\nENV A=\"x":                  "Dockerfile:2: failed to process",
 		"FROM a\nENV A=${PATH:!x}":           "Dockerfile:2: failed to process",
 		"FROM a\nARG A=\nENV B=${A:?needed}": "Dockerfile:3: failed to process \"${A:?needed}\": A: needed",
