@@ -77,8 +77,8 @@ func (j *job) openBase(ctx context.Context) (startup template.Startup, err error
 		return startup, err
 	}
 	j.logf("info", "FROM %s", j.plan.FromImage)
-	request := images.Request{Name: j.plan.FromImage, Credentials: j.plan.Registry}
-	if j.MinFreeDiskMB > images.DefaultDiskMB/2 {
+	request := images.Request{Name: j.plan.FromImage, DiskMB: j.plan.DiskSizeMB, Credentials: j.plan.Registry}
+	if request.DiskMB == 0 && j.MinFreeDiskMB > images.DefaultDiskMB/2 {
 		request.DiskMB = min(images.MaxDiskMB, (j.MinFreeDiskMB/images.DefaultDiskMB+2)*images.DefaultDiskMB)
 	}
 	var stored images.Stored

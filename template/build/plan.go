@@ -21,6 +21,8 @@ type Plan struct {
 	FromImage    string             `json:"fromImage"`
 	FromTemplate string             `json:"fromTemplate"`
 	Registry     *image.Credentials `json:"fromImageRegistry"`
+	// DiskSizeMB picks the size of FromImage's filesystem. Zero leaves the choice to the server.
+	DiskSizeMB int `json:"diskSizeMB"`
 	// Pull, if false, takes a stored image without asking its registry.
 	Pull     *bool  `json:"pull"`
 	Steps    []Step `json:"steps"`
@@ -39,6 +41,8 @@ type Step struct {
 	FilesHash string `json:"filesHash"`
 	From      string `json:"from"`
 	FromImage string `json:"fromImage"`
+	// KeepOwner makes a COPY of an upload, if it names no owner, keep those in the tar.
+	KeepOwner bool `json:"keepOwner"`
 }
 
 func (s Step) String() string { return strings.TrimSpace(s.Type + " " + strings.Join(s.Args, " ")) }

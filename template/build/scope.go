@@ -35,8 +35,8 @@ func (s scope) kept() snapshot.Defaults {
 	return snapshot.Defaults{Env: maps.Clone(s.env), User: s.user, Workdir: s.workdir}
 }
 
-// current is what a step gets. As in Docker, an ENV hides an ARG.
-func (s scope) current() snapshot.Defaults { return snapshot.Defaults{Env: s.args}.With(s.kept()) }
+// current is what a step gets. As in BuildKit, an ARG hides a variable until an ENV sets it again.
+func (s scope) current() snapshot.Defaults { return s.kept().With(snapshot.Defaults{Env: s.args}) }
 
 // variables looks names up as a process of the next step would see them.
 type variables struct {

@@ -40,6 +40,7 @@ func (j *job) do(ctx context.Context, step Step, title string) (err error) {
 	case "ENV", "ARG":
 		into := map[string]map[string]string{"ENV": j.scope.env, "ARG": j.scope.args}[step.Type]
 		for i := 0; i < len(step.Args); i += 2 {
+			delete(j.scope.args, step.Args[i])
 			into[step.Args[i]] = word(step.Args[i+1])
 		}
 	case "USER":
@@ -49,7 +50,7 @@ func (j *job) do(ctx context.Context, step Step, title string) (err error) {
 	case "RUN":
 		act = j.runCommand(step.Args[0], step.arg(1))
 	case "COPY":
-		what := api.Copy{Source: step.Args[0], Dest: word(step.Args[1]), Owner: word(step.arg(2)), Mode: step.arg(3)}
+		what := api.Copy{Source: step.Args[0], Dest: word(step.Args[1]), Owner: word(step.arg(2)), Mode: step.arg(3), KeepOwner: step.KeepOwner}
 		if step.FilesHash != "" {
 			act = j.copyUpload(what, step.FilesHash)
 			break
