@@ -61,8 +61,9 @@ func tame(line string) string {
 type bar struct{ drawn *mpb.Bar }
 
 func (d *display) bytesBar(label string) bar {
-	return d.bar(label, decor.CountersKibiByte("% .1f / % .1f"))
+	return d.bar(label, decor.Any(func(s decor.Statistics) string { return size(s.Current) + " / " + size(s.Total) }))
 }
+
 func (d *display) countBar(label string) bar { return d.bar(label, decor.CountersNoUnit("%d / %d")) }
 
 func (d *display) bar(label string, counters decor.Decorator) bar {
@@ -106,4 +107,9 @@ func (b bar) remove() {
 	}
 }
 
-func size(bytes int64) string { return fmt.Sprintf("% .1f", decor.SizeB1024(bytes)) }
+func size(bytes int64) string {
+	if bytes < 1024 {
+		return fmt.Sprintf("%d B", bytes)
+	}
+	return fmt.Sprintf("% .1f", decor.SizeB1024(bytes))
+}

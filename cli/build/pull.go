@@ -175,7 +175,7 @@ func (p *puller) many(cmd *cobra.Command) error {
 	if err := printPulled(cmd, results, results...); err != nil || counts["failed"] == 0 {
 		return err
 	}
-	return fmt.Errorf("%d of %d images failed: the same command tries only those again", counts["failed"], len(jobs))
+	return fmt.Errorf("%d of %d images failed: running this again skips those that are stored", counts["failed"], len(jobs))
 }
 
 // pullAll returns a result for each job, unless it is interrupted, and how many have each status.

@@ -88,7 +88,7 @@ func (s *stage) heredocScript(line string, files []instructions.ShellInlineFile)
 	if !strings.HasPrefix(body, "#!") {
 		return script(s.inShell(body))
 	}
-	return `f=$(mktemp) && trap 'rm -f "$f"' EXIT && printf %s ` + quote(body) + ` >"$f" && chmod 755 "$f" && "$f"`
+	return `f=/tmp/.heredoc.$$ && trap 'rm -f "$f"' EXIT && printf %s ` + quote(body) + ` >"$f" && chmod 755 "$f" && "$f"`
 }
 
 func (s *stage) setEntrypoint(c *instructions.EntrypointCommand) {

@@ -39,7 +39,7 @@ type Plan struct {
 // Stage is one build. A stage that is FROM another starts with that one's Steps,
 // the very same values, and the server's cache saves running them again.
 type Stage struct {
-	Name  string // its number, if it has no name
+	Name  string // stage-N, if it has no name
 	Image string
 	From  Origin
 	Steps []*Step

@@ -69,7 +69,7 @@ func TestTranslation(t *testing.T) {
 			VOLUME /data
 			STOPSIGNAL SIGINT
 			ONBUILD RUN false`, want: `
-			0 from img`},
+			stage-0 from img`},
 		"forms of RUN": {text: `
 			FROM img
 			RUN echo 'a b' $HOME \
@@ -78,7 +78,7 @@ func TestTranslation(t *testing.T) {
 			RUN ["echo", "$HOME", "it's", ""]
 			SHELL ["bash", "-o", "pipefail", "-c"]
 			RUN --mount=type=cache,target=$HOME/.cache --network=host ls`, want: `
-			0 from img
+			stage-0 from img
 			RUN exec /bin/sh -c 'echo '\''a b'\'' $HOME && true'
 			RUN exec echo '$HOME' 'it'\''s' ''
 			RUN exec bash -o pipefail -c ls
@@ -93,7 +93,7 @@ func TestTranslation(t *testing.T) {
 			WORKDIR "$A dir"
 			WORKDIR $HOME/x
 			USER ${A}:staff`, want: `
-			0 from img
+			stage-0 from img
 			ENV A|x y|B|\$A|C|\$5|D|a\b
 			ENV A|new|OLD|x y
 			ENV WORDS|one  two
@@ -103,7 +103,7 @@ func TestTranslation(t *testing.T) {
 			WORKDIR ${HOME}/x
 			USER new:staff`},
 		"another escape": {text: "# escape=`\nFROM img\nENV A=c:\\x `\n B=`$1\\:$PATH", want: `
-			0 from img
+			stage-0 from img
 			ENV A|c:\x|B|\$1\:${PATH}`},
 		"ARG": {Options: Options{Args: map[string]string{"TAG": "2", "GIVEN": "$x", "TYPO": "", "https_proxy": "p"}}, text: `
 			ARG TAG=1 REPO=img
@@ -113,7 +113,7 @@ func TestTranslation(t *testing.T) {
 			ARG TAG TARGETARCH NONE
 			ARG GIVEN=default NEXT=$TAG-$TARGETARCH
 			COPY ${NONE:-a}.txt /$NEXT`, want: `
-			0 from img:2
+			stage-0 from img:2
 			ARG https_proxy|p
 			ENV BEFORE|${TAG}
 			ARG TAG|2
@@ -135,7 +135,7 @@ func TestTranslation(t *testing.T) {
 			ADD owned.tar /opt
 			ADD --chown=me owned.tar /opt
 			ADD --unpack=false owned.tar /opt`, want: `
-			0 from img
+			stage-0 from img
 			ARG U|12
 			ARG M|750
 			COPY a.txt|renamed|0:0|
@@ -166,7 +166,7 @@ func TestTranslation(t *testing.T) {
 			compile from img
 			ARG V|1
 			RUN exec bash -c make
-			4 from img
+			stage-4 from img
 			ARG V|1
 			COPY /out/1|/usr/|| stage compile
 			COPY /lib/*|/usr/|| stage compile
@@ -186,7 +186,7 @@ func TestTranslation(t *testing.T) {
 			CMD ["-p", "a b"]
 			ENTRYPOINT ["serve"]
 			HEALTHCHECK --interval=1s CMD curl localhost || exit 1`, want: `
-			0 from img
+			stage-0 from img
 			start exec serve -p 'a b'
 			ready exec /bin/sh -c 'curl localhost || exit 1'`},
 		"ENTRYPOINT drops an inherited CMD": {text: `
@@ -195,7 +195,7 @@ func TestTranslation(t *testing.T) {
 			HEALTHCHECK CMD ["check"]
 			FROM a
 			ENTRYPOINT serve $PORT`, want: `
-			1 from img
+			stage-1 from img
 			start exec /bin/sh -c 'serve $PORT'
 			ready exec check`},
 		"commands that are taken back": {text: `
@@ -206,7 +206,7 @@ func TestTranslation(t *testing.T) {
 			ENTRYPOINT [""]
 			CMD []
 			HEALTHCHECK NONE`, want: `
-			0 from img`},
+			stage-0 from img`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dedent := func(s string) string { return strings.TrimSpace(strings.ReplaceAll(s, "\n\t\t\t", "\n")) }
@@ -282,14 +282,12 @@ func TestHeredocsRun(t *testing.T) {
 	} {
 		plan, err := translate(t, "FROM a\n"+text, Options{})
 		must(t, err)
-		scratch := t.TempDir()
 		cmd := exec.Command("bash", "-c", plan.Stages[0].Steps[2].Args[0])
-		cmd.Env = append(os.Environ(), "TMPDIR="+scratch)
 		out, err := cmd.CombinedOutput()
 		if err != nil {
 			out = append(out, err.Error()...)
 		}
-		if left, _ := os.ReadDir(scratch); string(out) != want || len(left) > 0 {
+		if left, _ := filepath.Glob(fmt.Sprint("/tmp/.heredoc.", cmd.Process.Pid)); string(out) != want || len(left) > 0 {
 			t.Errorf("%q gave %q and left %v, want %q", text, out, left, want)
 		}
 	}

@@ -69,7 +69,7 @@ func (t *translator) translate(index int) (*stage, error) {
 	if err != nil {
 		return nil, from.blame(err)
 	}
-	s.index, s.Name = index, cmp.Or(parsed.Name, strconv.Itoa(index))
+	s.index, s.Name = index, cmp.Or(parsed.Name, "stage-"+strconv.Itoa(index))
 	for _, instruction := range parsed.Commands {
 		s.at = t.origin(instruction.Location(), fmt.Sprint(instruction))
 		if err := s.do(instruction); err != nil {
