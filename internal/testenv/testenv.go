@@ -15,7 +15,7 @@ import (
 func InLab() bool { return os.Getenv("AENV_LAB") == "1" }
 
 // VMM names the VMM under test. Without a Firecracker to test, it skips the test.
-func VMM(t *testing.T) string {
+func VMM(t testing.TB) string {
 	t.Helper()
 	if !InLab() {
 		return "qemu"
@@ -27,7 +27,7 @@ func VMM(t *testing.T) string {
 }
 
 // GuestDir is where `make test` has built the guest's files.
-func GuestDir(t *testing.T) string {
+func GuestDir(t testing.TB) string {
 	t.Helper()
 	dir := os.Getenv("AENV_GUEST_DIR")
 	if dir == "" {
@@ -46,7 +46,7 @@ func Must(t testing.TB, err error) {
 
 // Eventually calls check until it returns nil. Its limit only ends a test that
 // would hang: it is far above what anything takes, even emulated twice over.
-func Eventually(t *testing.T, check func() error) {
+func Eventually(t testing.TB, check func() error) {
 	t.Helper()
 	limit := 2 * time.Minute
 	if InLab() {

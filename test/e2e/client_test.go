@@ -19,7 +19,7 @@ type object = map[string]any
 
 const lifetime = 3600
 
-func equal[T any](t *testing.T, got, want T) {
+func equal[T any](t testing.TB, got, want T) {
 	t.Helper()
 	if !reflect.DeepEqual(got, want) {
 		t.Fatalf("got %#v, want %#v", got, want)
@@ -27,7 +27,7 @@ func equal[T any](t *testing.T, got, want T) {
 }
 
 // refused checks that err is a reply with this status, whose message has text in it.
-func refused(t *testing.T, err error, status int, text string) {
+func refused(t testing.TB, err error, status int, text string) {
 	t.Helper()
 	if reply, ok := errors.AsType[*e2b.Error](err); !ok || reply.Code != status || !strings.Contains(reply.Message, text) {
 		t.Fatalf("got %v, want %d with %q", err, status, text)

@@ -36,7 +36,7 @@ func isSandboxLink(item string) bool {
 	return strings.HasPrefix(item, "link veth") || strings.HasPrefix(item, "device ")
 }
 
-func takeInventory(t *testing.T, s *server) (i inventory) {
+func takeInventory(t testing.TB, s *server) (i inventory) {
 	for _, p := range descendants(t) {
 		if p.name == "docker-registry" { // the test's own
 			continue
@@ -89,7 +89,7 @@ func filesOfBlanks(repo string) (files []string) {
 	return files
 }
 
-func hostObjects(t *testing.T, home string) (objects []string) {
+func hostObjects(t testing.TB, home string) (objects []string) {
 	links, _ := netlink.LinkList() // a list that changes while it is read is read again by the caller
 	for _, link := range links {
 		objects = append(objects, "link "+link.Type())
@@ -133,7 +133,7 @@ type process struct {
 }
 
 // descendants lists the live processes that this one started, or that those did.
-func descendants(t *testing.T) []process {
+func descendants(t testing.TB) []process {
 	entries, err := os.ReadDir("/proc")
 	must(t, err)
 	children := map[int][]process{}
@@ -162,7 +162,7 @@ func descendants(t *testing.T) []process {
 }
 
 // vmms lists the running VMMs.
-func vmms(t *testing.T) []process {
+func vmms(t testing.TB) []process {
 	return slices.DeleteFunc(descendants(t), func(p process) bool {
 		return p.name != "firecracker" && !strings.HasPrefix(p.name, "qemu")
 	})

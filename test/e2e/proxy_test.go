@@ -152,7 +152,7 @@ func TestProxy(t *testing.T) {
 }
 
 // wantRest reads conn to an orderly end, and closes it.
-func wantRest(t *testing.T, conn net.Conn, texts ...string) {
+func wantRest(t testing.TB, conn net.Conn, texts ...string) {
 	t.Helper()
 	defer conn.Close()
 	reply, err := io.ReadAll(conn)

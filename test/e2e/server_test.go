@@ -51,14 +51,14 @@ func (s suite) Run() int {
 func TestMain(m *testing.M) { isolate.Main(suite{m}) }
 
 // slow skips a test in a short run.
-func slow(t *testing.T) {
+func slow(t testing.TB) {
 	if testing.Short() {
 		t.Skip("make test-full runs it")
 	}
 }
 
 // slowInLab is for a test that has a short run on QEMU already.
-func slowInLab(t *testing.T) {
+func slowInLab(t testing.TB) {
 	if testenv.InLab() {
 		slow(t)
 	}
@@ -67,7 +67,7 @@ func slowInLab(t *testing.T) {
 // server is an `aenv serve` with a home of its own.
 type server struct {
 	*e2b.Client
-	t         *testing.T
+	t         testing.TB
 	home, vmm string
 	args      []string
 	cmd       *exec.Cmd
@@ -77,7 +77,7 @@ type server struct {
 
 // newServer starts a server. When the test ends, it deletes everything through
 // the API and checks that nothing is left, first with the server running and then without.
-func newServer(t *testing.T, args ...string) *server {
+func newServer(t testing.TB, args ...string) *server {
 	vmm := testenv.VMM(t)
 	s := &server{t: t, vmm: vmm, args: args, home: cloneSeed(t, vmm)}
 	before := takeInventory(t, s)
@@ -109,7 +109,7 @@ func newServer(t *testing.T, args ...string) *server {
 }
 
 // cloneSeed saves each test the building of the base template.
-func cloneSeed(t *testing.T, vmm string) string {
+func cloneSeed(t testing.TB, vmm string) string {
 	if seeded == "" {
 		seed := &server{t: t, vmm: vmm, home: filepath.Join(scratch, vmm)}
 		must(t, os.MkdirAll(seed.home, 0o700))
