@@ -51,7 +51,7 @@ are ready. They are then running already in each sandbox that the template start
 	flags.StringVar(&o.startCmd, "start-cmd", "", "start this `command` instead of ENTRYPOINT and CMD")
 	flags.StringVar(&o.readyCmd, "ready-cmd", "", "wait for this `command` to succeed instead of HEALTHCHECK")
 	flags.BoolVar(&o.noStart, "no-start", false, "start nothing: ignore ENTRYPOINT, CMD and HEALTHCHECK")
-	o.shape.define(flags)
+	o.define(flags)
 	cmd.MarkFlagsMutuallyExclusive("no-start", "start-cmd")
 	_ = cmd.MarkFlagRequired("name") // it fails only for a flag that does not exist
 	return cmd
@@ -143,6 +143,6 @@ func (o *buildOptions) override(plan *dockerfile.Plan) {
 	}
 	// The server would wait 20 seconds. One is enough to hear of a command that cannot start.
 	if plan.Start.Script != "" && plan.Ready.Script == "" {
-		plan.Ready.Script = "sleep 1"
+		plan.Ready.Script = "sleep 1 || true" // an image may have no sleep
 	}
 }

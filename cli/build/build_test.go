@@ -133,7 +133,7 @@ func TestFlagsOverrideTheStartAndReadyCommands(t *testing.T) {
 		file, want [2]string
 	}{
 		{buildOptions{}, [2]string{"cmd", "check"}, [2]string{"cmd", "check"}},
-		{buildOptions{}, [2]string{"cmd", ""}, [2]string{"cmd", "sleep 1"}},
+		{buildOptions{}, [2]string{"cmd", ""}, [2]string{"cmd", "sleep 1 || true"}},
 		{buildOptions{}, [2]string{"", "check"}, [2]string{}},
 		{buildOptions{noStart: true}, [2]string{"cmd", "check"}, [2]string{}},
 		{buildOptions{startCmd: "s"}, [2]string{"cmd", "check"}, [2]string{"s", "check"}},

@@ -62,7 +62,7 @@ func (b *builder) provide(ctx context.Context, stage *dockerfile.Stage) error {
 	for _, s := range stage.Steps {
 		var err error
 		if s.Files != nil {
-			err = b.upload(ctx, compressed(s.Place.String(), s.Files))
+			err = b.upload(ctx, compressed(s.String(), s.Files))
 		} else if s.FromImage != "" {
 			err = b.provideImage(ctx, s.FromImage)
 		}

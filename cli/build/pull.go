@@ -43,7 +43,7 @@ Images that are stored already are skipped, so running it again resumes.`,
 	flags.IntVarP(&p.jobs, "jobs", "j", 4, "how many of a list's images to pull at once")
 	flags.BoolVar(&p.refresh, "refresh", false, "pull a list's images even if they are stored")
 	flags.IntVar(&p.diskMB, "disk", 0, "the size of the image's disk in `MiB` (default: the server's choice)")
-	p.shape.define(flags)
+	p.define(flags)
 	return cmd
 }
 

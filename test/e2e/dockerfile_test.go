@@ -228,7 +228,7 @@ func TestPullArchivesAndMovedTags(t *testing.T) {
 	equal(t, a.inside("saved", "cat /version"), "saved")
 
 	a.run("pull", imagetest.Layout(t, imagetest.Named{Name: "v1", Image: version("layout")}), "--as", "laid:out")
-	a.write("Dockerfile", "FROM laid:out\n")
+	a.write("Dockerfile", "FROM laid:out\nCMD echo up >/tmp/up\n")
 	a.build("laid")
-	equal(t, a.inside("laid", "cat /version"), "layout")
+	equal(t, a.inside("laid", "cat /version /tmp/up"), "layoutup")
 }
