@@ -67,6 +67,7 @@ func TestReadyTools(t *testing.T) {
 		status + `'[::1]:8080/moved'`:            "3020",
 		status + `http://127.0.0.1:8080`:         "0007",
 		`curl -fsS 'http://[::1]:8080'`:          "0",
+		`curl 'https://[::1]:8080'`:              "2",
 		`curl -X POST 'http://[::1]:8080'`:       "2",
 		`pgrep 'my-d.*n'`:                        fmt.Sprint(daemon.Process.Pid, "\n0"),
 		`pgrep -f 'my-daemon 98[7]$'`:            fmt.Sprint(daemon.Process.Pid, "\n0"),
