@@ -38,6 +38,7 @@ test-full: test
 test-setup: build
 	@scripts/tools.sh test
 	$(SUDO) bin/aenv setup --vmm qemu --home $(CACHE) $(if $(SHORT),,--code-interpreter)
+	$(if $(SHORT),,$(SUDO) scripts/docker-root.sh $(CACHE)/docker-root.tar)
 	@scripts/tools.sh lab
 	go build -o bin/ ./test/lab
 	cd examples && node-newest node_modules/.bin/tsc --outDir ../test/sdk/node20/build
@@ -45,7 +46,7 @@ test-setup: build
 lint: test-setup
 	go vet ./...
 	golangci-lint run
-	shellcheck .ci/run scripts/*.sh
+	shellcheck .ci/run scripts/*.sh envd/standin/ready/*.sh
 	shellcheck --shell sh host/guest/*.sh
 	$(CACHE)/venv/bin/ruff check examples test host/guest
 	$(CACHE)/venv/bin/mypy --strict --cache-dir $(CACHE)/mypy examples/*.py
