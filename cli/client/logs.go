@@ -57,7 +57,7 @@ func (r *logReader) follow() error {
 		err := r.catchUp()
 		switch status := e2b.Status(gone); {
 		case r.ctx.Err() != nil, !first && e2b.Status(err) == http.StatusNotFound:
-			return nil
+			return nil //nolint:nilerr // Ctrl-C is how following ends, as is the end of the log
 		case err != nil, status == http.StatusNotFound, status == http.StatusGone:
 			return err
 		}

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"archive/tar"
 	"bufio"
 	"bytes"
 	"crypto/rand"
@@ -18,17 +17,12 @@ import (
 	"sync"
 	"syscall"
 	"testing"
-	"testing/fstest"
 	"time"
 
 	"github.com/creack/pty"
-	"github.com/google/go-containerregistry/pkg/name"
-	"github.com/google/go-containerregistry/pkg/v1/empty"
-	"github.com/google/go-containerregistry/pkg/v1/mutate"
-	"github.com/google/go-containerregistry/pkg/v1/static"
-	"github.com/google/go-containerregistry/pkg/v1/tarball"
-	"github.com/google/go-containerregistry/pkg/v1/types"
 	"golang.org/x/sys/unix"
+
+	"agentenv/image/imagetest"
 )
 
 // cliUser runs the client commands, with a home of their own and no other way to find a server.
@@ -293,11 +287,14 @@ func cliFiles(u cliUser, _ *server, id string) {
 		file := filepath.Join(project, name)
 		must(t, errors.Join(os.WriteFile(file, []byte("#!/bin/sh\necho ran\n#"+name), mode), os.Chtimes(file, time.Time{}, time.Unix(1e9, 0))))
 	}
+	for i := range 201 { // more than are moved at once
+		must(t, os.WriteFile(filepath.Join(project, fmt.Sprint("sub/", i)), nil, 0o644))
+	}
 	must(t, os.Symlink("../run.sh", filepath.Join(project, "sub/link")))
 
 	u.run("upload", id, "my project", "/work/space/")
 	equal(t, u.run("exec", id, `cd /work/space/my*; sub/link; stat -c %U . .. sub/link run.sh | uniq; ls -A ..
-		ln -s /etc/passwd out; echo new >run.sh; echo mine >extra`), "ran\nuser\nmy project")
+		ln -s /etc/passwd out; echo new | tee sub/0 sub/99 >run.sh; echo mine >extra`), "ran\nuser\nmy project")
 	u.run("upload", id, "my project/.", "/work/space/my project")
 	r := u.try("", "download", id, "/work/space/my project", "copy")
 	equal(t, r, cliResult{stderr: "Left out out: it is a link to /etc/passwd, which may be outside the copy\n"})
@@ -386,15 +383,10 @@ func TestCLIStartsFromDisks(t *testing.T) {
 	slow(t)
 	s, u := newServer(t), cliUser{t, t.TempDir()}
 	u.run("auth", s.URL, "--api-key", s.Key)
-	var layer bytes.Buffer
-	w := tar.NewWriter(&layer)
-	must(t, errors.Join(w.AddFS(fstest.MapFS{"note": {Data: []byte("from the image"), Mode: 0o644}}), w.Close()))
-	image, err := mutate.AppendLayers(empty.Image, static.NewLayer(layer.Bytes(), types.DockerUncompressedLayer))
-	must(t, err)
-	must(t, tarball.WriteToFile(filepath.Join(u.home, "task.tar"), name.MustParseReference("registry.test/task:1"), image))
+	archive := imagetest.DockerArchive(t, imagetest.Named{Name: "registry.test/task:1", Image: imagetest.Scratch()})
 
-	id := u.run("start", "-d", "--image", "./task.tar", "--cpu", "1", "--memory", "384", "--timeout", "1h")
-	equal(t, u.run("exec", id, "cat /note; nproc"), "from the image1")
+	id := u.run("start", "-d", "--image", archive, "--cpu", "1", "--memory", "384", "--timeout", "1h")
+	equal(t, u.run("exec", id, "cat /hello.txt; nproc"), "hello\n1")
 	u.run("upload", id, ".config")
 	u.run("exec", id, "echo >/dev/shm/lost")
 	u.run("pause", "--disk-only", id)
