@@ -64,6 +64,9 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 	if err != nil {
 		return err
 	}
+	if options.Request.Key == "" && hungUp(c.Conn()) { // no one would ever learn its id
+		return errors.Join(errGone, s.Sandboxes.Kill(info.ID))
+	}
 	s.Templates.Used(about.ID)
 	return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
 }

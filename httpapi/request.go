@@ -13,6 +13,7 @@ import (
 
 	"github.com/valyala/fasthttp"
 
+	"agentenv/envd/api"
 	"agentenv/sandbox"
 	"agentenv/template"
 	"agentenv/vmm"
@@ -21,9 +22,6 @@ import (
 const (
 	maxForks    = 100
 	maxMetadata = 64 << 10
-	// The kernel starts no program with a longer variable, or with much more in all.
-	maxEnvVar  = 128<<10 - 2
-	maxEnvVars = 512 << 10
 )
 
 // decode parses the body into request. No body is the same as an empty object.
@@ -227,18 +225,8 @@ func checkMetadata(metadata map[string]string) error {
 }
 
 func checkEnv(env map[string]string) error {
-	size := 0
-	for name, value := range env {
-		switch size += len(name) + len(value); {
-		case name == "" || strings.ContainsAny(name, "=\x00"):
-			return invalid("envVars has the name %.100q; a name cannot be empty or hold = or NUL", name)
-		case strings.ContainsRune(value, 0):
-			return invalid("envVars %.100q holds a NUL", name)
-		case len(name)+len(value) > maxEnvVar:
-			return invalid("envVars %.100q is over %d bytes", name, maxEnvVar)
-		case size > maxEnvVars:
-			return invalid("envVars is over %d bytes in all", maxEnvVars)
-		}
+	if err := api.CheckEnv(env); err != nil {
+		return invalid("envVars %v", err)
 	}
 	return nil
 }

@@ -61,7 +61,7 @@ func TestDerivedLayersAreSharedWhileInUse(t *testing.T) {
 	for key, disk := range map[string]*Snapshot{"old": ab, "new": newer} {
 		kept, err := disk.Keep()
 		must(t, err)
-		must(t, shelf.Put(t.Context(), key, kept, "label of "+key))
+		must(t, shelf.Put(key, kept, "label of "+key))
 		kept.Release()
 		disk.Release()
 	}

@@ -1,7 +1,6 @@
 package snapshot
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"log/slog"
@@ -15,7 +14,7 @@ import (
 // shelfVersion is the newest format of a shelf's entry that this build reads, and the one it writes.
 const shelfVersion = 1
 
-// Shelf holds durable snapshots under keys, each with a label of type T, across
+// Shelf holds snapshots under keys, each with a label of type T, across
 // restarts. It is safe for concurrent use.
 type Shelf[T any] struct {
 	repo *repo.Repo
@@ -53,7 +52,10 @@ func OpenShelf[T any](s *Store, kind repo.Kind) (*Shelf[T], error) {
 			return nil, fmt.Errorf("cannot read %s/%s in the repository: %w", kind, name, err)
 		}
 		if entry.held, err = s.Get(entry.Snapshot); err != nil {
-			slog.Error("an entry's snapshot is missing from the repository, so it will be made again", "kind", kind, "key", entry.Key)
+			slog.Warn("a snapshot is missing from the repository, and will be made again", "kind", kind, "key", entry.Key)
+			if err := s.repo.Delete(kind, name); err != nil {
+				return nil, err
+			}
 			continue
 		}
 		shelf.entries[entry.Key] = entry
@@ -85,11 +87,8 @@ func (s *Shelf[T]) Labels() map[string]T {
 	return labels
 }
 
-// Put waits until snap is durable, and then holds it in place of what key had.
-func (s *Shelf[T]) Put(ctx context.Context, key string, snap *Snapshot, label T) error {
-	if err := snap.Durability.Wait(ctx); err != nil {
-		return err
-	}
+// Put holds snap in place of what key had. A power cut before snap is durable leaves key with nothing.
+func (s *Shelf[T]) Put(key string, snap *Snapshot, label T) error {
 	entry := shelved[T]{Version: shelfVersion, Key: key, Snapshot: snap.ID, Label: label}
 	data, err := json.Marshal(entry)
 	if err != nil {

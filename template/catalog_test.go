@@ -94,6 +94,14 @@ func TestReplacedBuildsStayUsableByID(t *testing.T) {
 	f.wantSnapshots(0)
 }
 
+func TestABuiltInDoesNotReplaceAUsersTemplate(t *testing.T) {
+	f := newFixture(t)
+	mine := f.put(Ref{Name: "interpreter"}, 0)
+	if _, err := f.Put(Ref{Name: "interpreter"}, mine.held, Build{Recipe: "built in"}); !errors.Is(err, ErrBadName) {
+		t.Fatalf("got %v", err)
+	}
+}
+
 func TestABuildGoesWithItsLastTag(t *testing.T) {
 	f := newFixture(t)
 	id, release := f.Promise("app")

@@ -144,6 +144,9 @@ func (c *Catalog) Put(ref Ref, snap *snapshot.Snapshot, build Build, further ...
 		if t.Name == Base && build.Recipe == "" {
 			return fmt.Errorf("%w %q: it is the built-in template's", ErrBadName, ref.Name)
 		}
+		if old, taken := t.Tags[ref.tag()]; taken && old.Recipe == "" && build.Recipe != "" {
+			return fmt.Errorf("%w %q: a user's template has taken it", ErrBadName, ref.Name)
+		}
 		if t.Builds++; t.Builds == 1 {
 			t.Created = build.CreatedAt
 		}

@@ -23,6 +23,8 @@ const maxOutput = 16 << 20
 type Envd struct {
 	HTTP                  *http.Client
 	URL, SandboxID, Token string
+	// User, if set, is who its processes run as in place of the default user.
+	User string
 }
 
 func (e Envd) request(ctx context.Context, method, path, contentType string, body []byte, flags ...string) (*http.Response, error) {
@@ -34,6 +36,9 @@ func (e Envd) request(ctx context.Context, method, path, contentType string, bod
 	req.Header.Set("E2b-Sandbox-Port", strconv.Itoa(api.Port))
 	req.Header.Set("X-Access-Token", e.Token)
 	req.Header.Set("Content-Type", contentType)
+	if e.User != "" {
+		req.SetBasicAuth(e.User, "")
+	}
 	for _, name := range flags {
 		req.Header.Set(name, "1")
 	}

@@ -38,7 +38,7 @@ func (g Guest) ID() string {
 type blanks struct {
 	guest  Guest
 	shelf  *snapshot.Shelf[blankLabel]
-	making sync.Map // a *sync.Mutex by key
+	making sync.Map // by key, a channel with room for whoever is making that one
 }
 
 type blankLabel struct {
@@ -59,9 +59,13 @@ func (r *Runtime) blank(ctx context.Context, shape vmm.Shape) (*snapshot.Snapsho
 	if snap, _ := b.shelf.Get(key); snap != nil {
 		return snap, nil
 	}
-	turn, _ := b.making.LoadOrStore(key, new(sync.Mutex))
-	turn.(*sync.Mutex).Lock()
-	defer turn.(*sync.Mutex).Unlock()
+	turn, _ := b.making.LoadOrStore(key, make(chan struct{}, 1))
+	select {
+	case turn.(chan struct{}) <- struct{}{}:
+		defer func() { <-turn.(chan struct{}) }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 	if snap, _ := b.shelf.Get(key); snap != nil {
 		return snap, nil
 	}
@@ -70,9 +74,8 @@ func (r *Runtime) blank(ctx context.Context, shape vmm.Shape) (*snapshot.Snapsho
 	if err != nil {
 		return nil, fmt.Errorf("boot %d CPUs and %d MiB: %w", shape.CPUs, shape.MemoryMB, err)
 	}
-	if err := errors.Join(b.shelf.Put(ctx, key, snap, blankLabel{b.guest.ID(), snap.CreatedAt}), b.prune(maxBlanks)); err != nil {
-		snap.Release()
-		return nil, err
+	if err := errors.Join(b.shelf.Put(key, snap, blankLabel{b.guest.ID(), snap.CreatedAt}), b.prune(maxBlanks)); err != nil {
+		slog.Warn("could not keep a blank snapshot, so its shape may be booted again", "error", err)
 	}
 	return snap, nil
 }

@@ -101,8 +101,11 @@ func (r *Runtime) DiskOf(ctx context.Context, snap *snapshot.Snapshot) (*snapsho
 	}
 	disk, _, err := r.snapshots.Derive(ctx, snap, snapshot.Step{Recipe: "write out " + snap.ID, Make: func() (*snapshot.Snapshot, error) {
 		m, err := r.Restore(ctx, snap, api.Init{}, false)
+		if errors.Is(err, errNoAnswer) { // any other failure is the host's, and may pass
+			err = fmt.Errorf("%w: %w", ErrNotFrozen, err)
+		}
 		if err != nil {
-			return nil, fmt.Errorf("%w: %w", ErrNotFrozen, err)
+			return nil, err
 		}
 		defer m.Stop()
 		ctx, cancel := context.WithTimeout(ctx, settleTimeout)

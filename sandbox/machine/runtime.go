@@ -8,6 +8,7 @@ package machine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"runtime"
@@ -37,6 +38,8 @@ const (
 	firstUID = 0x7100_0000
 	uidCount = 0x0e00_0000
 )
+
+var errNoAnswer = errors.New("the restored guest did not answer")
 
 // Runtime starts machines. It is safe for concurrent use.
 type Runtime struct {
@@ -104,7 +107,7 @@ func (r *Runtime) restore(ctx context.Context, snap *snapshot.Snapshot, m *Machi
 		return nil, err
 	}
 	if err := m.Init(ctx, identity); err != nil {
-		return nil, m.abandon(fmt.Errorf("the restored guest did not answer: %w", err))
+		return nil, m.abandon(fmt.Errorf("%w: %w", errNoAnswer, err))
 	}
 	return m, nil
 }

@@ -103,7 +103,7 @@ func (b *Build) end(err error) {
 		b.log = append(b.log, b.tail...)
 	}
 	b.state, b.failure = Failed, &Failure{Message: err.Error(), Step: b.stage, Tail: b.tail}
-	b.log = append(b.log, Entry{time.Now().UTC(), "error", "Build failed: " + err.Error(), b.stage})
+	b.log = append(b.log, Entry{b.tick(), "error", "Build failed: " + err.Error(), b.stage})
 }
 
 // keep holds disk, which may be nil, in place of what was kept.
@@ -125,7 +125,16 @@ func (b *Build) enter(stage string) {
 func (b *Build) logf(level, format string, args ...any) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.log = append(b.log, Entry{time.Now().UTC(), level, clip(fmt.Sprintf(format, args...)), b.stage})
+	b.log = append(b.log, Entry{b.tick(), level, clip(fmt.Sprintf(format, args...)), b.stage})
+}
+
+// tick is the time of a new entry. No two share a millisecond, so that a cursor can tell them apart.
+func (b *Build) tick() time.Time {
+	now := time.Now().UTC()
+	if n := len(b.log); n > 0 && now.UnixMilli() <= b.log[n-1].Time.UnixMilli() {
+		return b.log[n-1].Time.Add(time.Millisecond)
+	}
+	return now
 }
 
 func clip(text string) string {
@@ -138,14 +147,14 @@ func clip(text string) string {
 func (b *Build) logOutput(line []byte) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	entry := Entry{time.Now().UTC(), "info", clip(string(line)), b.stage}
+	entry := Entry{b.tick(), "info", clip(string(line)), b.stage}
 	b.tail = append(b.tail[max(0, len(b.tail)+1-tailLines):], entry)
 	if b.logBytes > maxLogBytes {
 		return
 	}
 	b.log = append(b.log, entry)
 	if b.logBytes += len(entry.Message) + lineOverhead; b.logBytes > maxLogBytes {
-		b.log = append(b.log, Entry{entry.Time, "warn", "The log is full: further output is left out", b.stage})
+		b.log = append(b.log, Entry{b.tick(), "warn", "The log is full: further output is left out", b.stage})
 	}
 }
 

@@ -22,8 +22,10 @@ func TestExpandKeepsText(t *testing.T) {
 			t.Errorf("%q became %q, %v; want %q", text, got, err, want)
 		}
 	}
-	if _, err := expand("${A", vars); err == nil {
-		t.Error("an open brace was accepted")
+	for _, text := range []string{"${A", strings.Repeat("$A", 50_000), "${A//?/$A}"} {
+		if _, err := expand(text, vars); err == nil {
+			t.Errorf("%.20q was accepted", text)
+		}
 	}
 }
 

@@ -82,7 +82,7 @@ func (s *Service) makeBuiltIn(ctx context.Context, name string, recipe Recipe) e
 func (s *Service) Resolve(ctx context.Context, ref template.Ref) (template.Entry, *snapshot.Snapshot, error) {
 	entry, snap, err := s.Catalog.Resolve(ref)
 	provide := s.OnRequest[ref.Name]
-	if provide == nil || ref.Tag != "" && ref.Tag != template.DefaultTag || err == nil && entry.Recipe == "" {
+	if provide == nil || ref.Tag != "" && ref.Tag != template.DefaultTag || entry.BuildID != "" && entry.Recipe == "" {
 		return entry, snap, err
 	}
 	recipe, missing := provide()

@@ -100,7 +100,10 @@ func (s *Service) launch(ctx context.Context, disk *snapshot.Snapshot, l launch)
 	if err := g.run(ready, cmp.Or(l.warmUp, "true"), new(lastLines)); err != nil {
 		return nil, fmt.Errorf("the template cannot run a command: %w", err)
 	}
-	if err := errors.Join(g.checkRoom(ready, l.minFreeMB), g.startUp(ready, l)); err != nil {
+	if err := g.checkRoom(ready, l.minFreeMB); err != nil {
+		return nil, err
+	}
+	if err := g.startUp(ready, l); err != nil {
 		return nil, err
 	}
 	synced, cancel := context.WithTimeout(ctx, writeOutTimeout)

@@ -102,12 +102,14 @@ func (j *job) templateDisk(ctx context.Context, name string) (*snapshot.Snapshot
 	return disk, entry.Startup, err
 }
 
-// imageDisk follows the image's tag, and makes do with what is stored if its registry cannot be asked.
+// imageDisk follows the image's tag, and makes do with what is stored if its
+// registry does not say where that points.
 func (j *job) imageDisk(ctx context.Context, r images.Request) (*snapshot.Snapshot, images.Stored, error) {
 	stored, known := j.Images.Stored(r.Name, r.DiskMB)
 	r.Refresh = known && !stored.Uploaded && (j.plan.Pull == nil || *j.plan.Pull)
 	disk, latest, err := j.awaitImage(ctx, r)
-	if err == nil || !r.Refresh || ctx.Err() != nil || errors.Is(err, image.ErrInvalid) {
+	answered := latest.Digest != "" || errors.Is(err, image.ErrInvalid) || errors.Is(err, image.ErrDenied) && r.Credentials != nil
+	if err == nil || !r.Refresh || answered || ctx.Err() != nil {
 		return disk, latest, err
 	}
 	j.logf("warn", "Using the image as it was stored at %s: %v", stored.CreatedAt.Format(time.RFC3339), err)

@@ -2,8 +2,10 @@ package build
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -60,17 +62,39 @@ func (v variables) Get(name string) (string, bool) {
 	return "", false
 }
 
+// metered stops giving values once they add up to more than a variable may hold.
+type metered struct {
+	variables
+	bytes int
+}
+
+func (m *metered) Get(name string) (string, bool) {
+	value, set := m.variables.Get(name)
+	if m.bytes += len(value); m.bytes > api.MaxEnvVarBytes {
+		return "", set
+	}
+	return value, set
+}
+
 // expand replaces $NAME and ${NAME…} in text. All else is kept as it is: quotes,
 // $(commands), and every backslash but one before a $, which makes that plain.
 func expand(text string, vars variables) (string, error) {
 	if !strings.Contains(text, "$") {
 		return text, nil
 	}
-	lexer := shell.NewLex('\\')
+	if match := substitution.FindString(text); match != "" { // which can square a value's size
+		return "", fmt.Errorf("%s… is not supported: replace text in a RUN", match)
+	}
+	lexer, values := shell.NewLex('\\'), &metered{variables: vars}
 	lexer.SkipProcessQuotes = true
-	expanded, _, err := lexer.ProcessWord(strings.NewReplacer(`\$`, `\$`, `\`, `\\`).Replace(text), vars)
+	expanded, _, err := lexer.ProcessWord(strings.NewReplacer(`\$`, `\$`, `\`, `\\`).Replace(text), values)
+	if values.bytes > api.MaxEnvVarBytes {
+		return "", fmt.Errorf("%.40q expands to over %d bytes", text, api.MaxEnvVarBytes)
+	}
 	return expanded, err
 }
+
+var substitution = regexp.MustCompile(`(?:^|[^\\])\$\{[^}/:#%+?-]+//`)
 
 // within makes dir absolute. The default directory, if there is none, is home.
 func (s scope) within(dir string, vars variables) string {

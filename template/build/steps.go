@@ -42,13 +42,16 @@ func (j *job) do(ctx context.Context, step Step, title string) (err error) {
 		for i := 0; i < len(step.Args); i += 2 {
 			delete(j.scope.args, step.Args[i])
 			into[step.Args[i]] = word(step.Args[i+1])
+			if tooLarge := api.CheckEnv(j.scope.current().Env); tooLarge != nil {
+				return fmt.Errorf("the environment %w", tooLarge)
+			}
 		}
 	case "USER":
 		act = j.setUser(word(step.Args[0]))
 	case "WORKDIR":
 		act = j.setWorkdir(word(step.Args[0]), vars)
 	case "RUN":
-		act = j.runCommand(step.Args[0], step.arg(1))
+		act = j.runCommand(step.Args[0], word(step.arg(1)))
 	case "COPY":
 		what := api.Copy{Source: step.Args[0], Dest: word(step.Args[1]), Owner: word(step.arg(2)), Mode: step.arg(3), KeepOwner: step.KeepOwner}
 		if step.FilesHash != "" {
@@ -145,7 +148,13 @@ func (j *job) setWorkdir(dir string, vars variables) action {
 }
 
 func (j *job) runCommand(command, user string) action {
-	return action{[]any{"RUN", command}, j.scope.current().With(snapshot.Defaults{User: user}), func(ctx context.Context, g *guest) error {
+	// A default user would be made if missing, but only as that can a user come with a group.
+	defaults := j.scope.current()
+	if strings.Contains(user, ":") {
+		defaults.User, user = user, ""
+	}
+	return action{[]any{"RUN", command, user}, defaults, func(ctx context.Context, g *guest) error {
+		g.envd.User = user
 		if err := g.run(ctx, command, j.Build); err != nil {
 			return fmt.Errorf("failed to run command '%s': command failed: %w", clip(command), err)
 		}

@@ -20,8 +20,14 @@ import (
 // that layers converted before are not built upon.
 const converterVersion = 1
 
+// maxTarRatio bounds a layer's tar by the size of the disk. The guest finds one
+// that is merely too large; this ends one that never fills the disk.
+const maxTarRatio = 2
+
 // DefaultUser runs the commands of an image that names no user, as on E2B.
 const DefaultUser = "user"
+
+var errNoRoom = fmt.Errorf("%w", image.ErrInvalid)
 
 // convert returns a held snapshot of the image's disk, on its way to being durable.
 func (l *Library) convert(c *Conversion) (snap *snapshot.Snapshot, err error) {
@@ -97,7 +103,7 @@ func (l *Library) layAll(c *Conversion, img *image.Image) (*snapshot.Snapshot, e
 	for i, layer := range img.Layers {
 		var reused bool
 		disk, reused, err = l.lay(c.ctx, disk, "apply "+layer.DiffID, func(vm *machine.Machine) error {
-			tar, err := layer.Open(c.ctx, int64(c.request.DiskMB)<<20, func(done int64) {
+			tar, err := layer.Open(c.ctx, maxTarRatio*int64(c.request.DiskMB)<<20, func(done int64) {
 				c.update(func(s *Status) { s.Layers[i].Done = done })
 			})
 			if err != nil {
@@ -125,7 +131,7 @@ func blame(err error, rest io.Reader, what string, diskMB int) error {
 	case !refused:
 		return err
 	case refusal.Code == http.StatusInsufficientStorage:
-		return fmt.Errorf("%w: %s does not fit a disk of %d MiB; choose a larger diskSizeMB", image.ErrInvalid, what, diskMB)
+		return fmt.Errorf("%w: %s does not fit a disk of %d MiB; choose a larger diskSizeMB", errNoRoom, what, diskMB)
 	case refusal.Code != http.StatusBadRequest:
 		return fmt.Errorf("%s: %w", what, err)
 	}

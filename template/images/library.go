@@ -169,17 +169,33 @@ func (l *Library) Begin(r Request) (*Conversion, error) {
 	if c := l.joinable(k, r); c != nil {
 		return c.hold(), nil
 	}
-	delete(l.failed, k)
 	if snap, stored := l.shelf.Get(k.String()); snap != nil {
 		if r.Upload == "" && !r.Refresh {
 			return finished(snap, stored), nil
 		}
 		snap.Release()
 	}
+	if err := l.checkSize(r); err != nil {
+		return nil, err
+	}
+	delete(l.failed, k)
 	c := newConversion(l.ctx, r)
 	l.converting[k] = append(l.converting[k], c)
 	l.running.Go(func() { l.run(k, c) })
 	return c.hold(), nil
+}
+
+// checkSize keeps a registry's image from being taken for an archive's of the same name.
+func (l *Library) checkSize(r Request) error {
+	if r.Upload != "" || r.Refresh {
+		return nil
+	}
+	for _, stored := range l.shelf.Labels() {
+		if stored.Name == r.Name && stored.Uploaded {
+			return fmt.Errorf("%w: %s came from an archive and has a disk of %d MiB; load it again for one of %d", image.ErrInvalid, r.Name, stored.DiskMB, r.DiskMB)
+		}
+	}
+	return nil
 }
 
 // Stored describes what a request for this name and size would be given at once, if anything.
@@ -195,11 +211,11 @@ func (l *Library) Stored(name string, diskMB int) (Stored, bool) {
 // joinable finds a conversion whose result will do for r. A refresh joins none,
 // since the tag may have moved since that one looked; their layers are still shared.
 func (l *Library) joinable(k key, r Request) *Conversion {
-	stored, _ := l.shelf.Get(k.String())
+	stored, label := l.shelf.Get(k.String())
 	defer stored.Release()
 	for _, c := range slices.Backward(l.converting[k]) {
 		switch {
-		case r.Upload != "" || r.Refresh:
+		case r.Upload != "" || r.Refresh || c.Status().CreatedAt.Before(label.CreatedAt):
 		case c.usable(), stored == nil && (r.Credentials == nil || reflect.DeepEqual(c.request.Credentials, r.Credentials)):
 			return c
 		}
@@ -233,7 +249,7 @@ func (l *Library) run(k key, c *Conversion) {
 	if err == nil {
 		err = l.store(k, c, snap)
 	}
-	if errors.Is(err, image.ErrInvalid) && c.request.Upload != "" {
+	if errors.Is(err, image.ErrInvalid) && !errors.Is(err, errNoRoom) && c.request.Upload != "" {
 		err = errors.Join(err, l.Uploads.Remove(c.request.Upload))
 	}
 
@@ -257,13 +273,26 @@ func (l *Library) store(k key, c *Conversion, snap *snapshot.Snapshot) error {
 	}
 	l.storing.Lock()
 	defer l.storing.Unlock()
-	rival, stored := l.shelf.Get(k.String())
-	defer rival.Release()
-	mine := c.Status().Stored
-	if rival != nil && stored.CreatedAt.After(mine.CreatedAt) || c.ctx.Err() != nil {
+	if c.ctx.Err() != nil {
 		return context.Cause(c.ctx)
 	}
-	return l.shelf.Put(c.ctx, k.String(), snap, mine)
+	// A name has one meaning, whatever the size.
+	mine := c.Status().Stored
+	var stale []string
+	for other, stored := range l.shelf.Labels() {
+		switch {
+		case stored.Name != k.name || stored.DiskMB != k.diskMB && stored.Digest == mine.Digest:
+		case stored.CreatedAt.After(mine.CreatedAt):
+			return nil
+		case stored.DiskMB != k.diskMB:
+			stale = append(stale, other)
+		}
+	}
+	err := l.shelf.Put(k.String(), snap, mine)
+	for i := 0; err == nil && i < len(stale); i++ {
+		err = l.shelf.Remove(stale[i])
+	}
+	return err
 }
 
 // List describes the images with this name, or all if it is empty. One that is

@@ -108,6 +108,7 @@ func TestImageKeepsWhatItsLayersSay(t *testing.T) {
 	loaded := s.convert(object{"image": "lower:1", "upload": s.upload(archive)})
 	equal(t, []any{loaded.Error, loaded.reused()}, []any{"", []bool{true, true}})
 	equal(t, len(filesUnder(s.path("repo/layers"))), layers+1) // what adapts it
+	refused(t, s.try("POST", "/sandboxes-cold", object{"image": "lower:1", "diskSizeMB": 100}), 400, "came from an archive")
 	s.call("DELETE", "/images?image="+name, nil, nil)
 	equal(t, b.run("cat new two"), "written\nlinked")
 }
@@ -165,4 +166,29 @@ func TestBadImagesLeaveNothing(t *testing.T) {
 	fails(object{"image": big.Ref, "diskSizeMB": 64}, big.Layers[0].Digest, "diskSizeMB")
 	fails(object{"image": registry.Host + "/nosuch"}, "nosuch")
 	refused(t, s.try("POST", "/sandboxes-cold", object{"image": registry.Host + "/cut"}), 403, "cut")
+}
+
+func TestAMovedTag(t *testing.T) {
+	slow(t)
+	s, registry := newServer(t), imagetest.StartRegistry(t)
+	version := func(text string) imagetest.Built {
+		return registry.Push(t, "app", imagetest.Scratch().With(imagetest.File("version", text)))
+	}
+	build := func() buildStatus {
+		return s.awaitBuild(s.startBuild("app", object{"fromImage": registry.Host + "/app"}), func(buildStatus) bool { return false })
+	}
+	name := version("one").Ref
+	for _, size := range []int{16384, 100} {
+		equal(t, s.convert(object{"image": name, "diskSizeMB": size}).Status, "ready")
+	}
+
+	// A create keeps to what is stored. A build follows the tag, and does not make do if that leads to a bad image.
+	must(t, os.Remove(registry.BlobPath(version("two").Layers[1].Digest)))
+	equal(t, build().Status, "error")
+	equal(t, s.fromImage(name).run("cat /version"), "one")
+	equal(t, s.images(name)[1].Status, "error")
+	version("three")
+	equal(t, build().Status, "ready")
+	equal(t, s.create(object{"templateID": "app"}).run("cat /version"), "three")
+	equal(t, s.create(object{"metadata": object{"aenv.image": name, "aenv.diskSizeMB": "100"}}).run("cat /version"), "three")
 }

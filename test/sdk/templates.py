@@ -82,6 +82,8 @@ if "full" in sys.argv:
     assert sum(line.startswith("CACHED") for line in log) == 2 and run("app", "cat stamp") != stamp, log
     _, log = build(app(), "app", skip_cache=True)
     assert not any(line.startswith("CACHED") for line in log), log
+    stranger = Template().from_template("base").run_cmd("true", user="nosuch")
+    assert "invalid username: 'nosuch'" in failure(lambda: build(stranger, "stranger"))
     dying = Template().from_template("base").set_start_cmd("exit 9", "false")
     assert "start command failed: exit status 9" in failure(lambda: build(dying, "dying"))
 
