@@ -37,6 +37,7 @@ test-full: test
 # Asking for QEMU keeps setup from downloading Firecracker.
 test-setup: build
 	@scripts/tools.sh test
+	@$(if $(SHORT),,scripts/tools.sh slow)
 	$(SUDO) bin/aenv setup --vmm qemu --home $(CACHE) $(if $(SHORT),,--code-interpreter)
 	$(if $(SHORT),,$(SUDO) scripts/docker-root.sh $(CACHE)/docker-root.tar)
 	@scripts/tools.sh lab
@@ -46,7 +47,7 @@ test-setup: build
 lint: test-setup
 	go vet ./...
 	golangci-lint run
-	shellcheck .ci/run scripts/*.sh envd/standin/ready/*.sh
+	shellcheck .ci/run scripts/*.sh test/harbor/task/*/*.sh envd/standin/ready/*.sh
 	shellcheck --shell sh host/guest/*.sh
 	$(CACHE)/venv/bin/ruff check examples test host/guest
 	$(CACHE)/venv/bin/mypy --strict --cache-dir $(CACHE)/mypy examples/*.py

@@ -3,6 +3,7 @@
 #
 #   tools.sh go      the Go toolchain
 #   tools.sh test    the SDKs, their runtimes, the linters and a registry
+#   tools.sh slow    what only the slow tests need
 #   tools.sh lab     what the lab needs beyond `aenv setup`
 #
 # Programs come from PATH where it has the right version, then from conda-forge
@@ -131,6 +132,26 @@ install_registry() {
   ln -sf "$dir/usr/bin/docker-registry" "$cache/bin/"
 }
 
+install_harbor() {
+  local done=$cache/harbor/installed python
+  if [ "$done" -nt test/harbor/requirements.txt ]; then return; fi
+  for python in python3 python3.12 "$cache/python/bin/python"; do
+    if "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then break; fi
+    python=
+  done
+  if [ -z "$python" ]; then
+    if ! conda "$cache/python" python=3.12; then
+      echo "Harbor needs Python 3.12 or later: put python3.12, or micromamba, on PATH" >&2
+      exit 1
+    fi
+    python=$cache/python/bin/python
+  fi
+  say "installing Harbor"
+  "$python" -m venv --clear "$cache/harbor"
+  "$cache/harbor/bin/pip" install -q --disable-pip-version-check --no-compile -r test/harbor/requirements.txt
+  touch "$done"
+}
+
 # The lab shows the host's files to its machine with virtiofsd, which QEMU 7 still includes.
 install_lab() {
   if [ -x /usr/libexec/virtiofsd ] || [ -x /usr/lib/qemu/virtiofsd ]; then return; fi
@@ -144,9 +165,10 @@ test)
   install_checkers
   install_registry
   ;;
+slow) install_harbor ;;
 lab) install_lab ;;
 *)
-  echo "usage: $0 go|test|lab" >&2
+  echo "usage: $0 go|test|slow|lab" >&2
   exit 2
   ;;
 esac

@@ -27,10 +27,10 @@ done
 `
 )
 
-var programs = strings.Fields(`bash dash cat chmod chown cp cut date echo env false grep head id ln ls mkdir mv
-	pwd readlink rm sed sha256sum sleep sort stat tail touch tr true uname wc whoami`)
+var programs = strings.Fields(`bash dash cat chmod chown cp cut date echo env false grep gzip head id install ln ls mkdir mv
+	pwd readlink rm sed sha256sum sleep sort stat tail tar touch tr true uname wc whoami`)
 
-// Debian is one layer with this machine's bash, dash, grep, sed, common coreutils
+// Debian is one layer with this machine's bash, dash, grep, sed, tar, common coreutils
 // and their libraries, under a merged /usr. Its only accounts are root and nobody.
 func Debian(t testing.TB) Image {
 	t.Helper()
