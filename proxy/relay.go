@@ -103,9 +103,7 @@ func (x *exchange) relayReply(to destination) bool {
 	}
 	length := replyLength(head, x.ctx.Request.Header.IsHead())
 	if err := copyBody(x.w, x.replies, length); err != nil {
-		if length == untilClose {
-			_ = x.conn.SetLinger(0) // an orderly close would pass for the end of the body
-		}
+		x.cutShort()
 		return false
 	}
 	last := length == untilClose || head.ConnectionClose() || x.ctx.Request.Header.ConnectionClose()
@@ -128,8 +126,15 @@ func (x *exchange) explain(to destination, replyErr error) {
 		x.sendRefusal(refuse(fasthttp.StatusBadRequest, "the request's body is badly chunked"))
 	} else if errors.Is(replyErr, errNotHTTP) {
 		x.sendRefusal(to.badPort("The sandbox's port did not answer in HTTP"))
+	} else {
+		x.cutShort()
 	}
 }
+
+// cutShort makes the client's connection end in a reset. An orderly close could
+// pass for the end of the body, and it takes a reset to make the Python SDK ask
+// whether the sandbox is gone, or Harbor attach to its command again.
+func (x *exchange) cutShort() { _ = x.conn.SetLinger(0) }
 
 // relayHead passes on interim replies, and buffers the head of the final one.
 func (x *exchange) relayHead(head *fasthttp.ResponseHeader) error {

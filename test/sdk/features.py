@@ -114,7 +114,7 @@ def endings():
     assert sandbox.connect().is_running()
     stream = sandbox.commands.run("sleep 600", background=True)
     assert sandbox.kill() and not sandbox.kill()
-    with raises(e2b.SandboxException):
+    with raises(e2b.TimeoutException, "was killed"):
         stream.wait()
     with raises(e2b.NotFoundException):
         sandbox.get_info()
