@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"os/exec"
-	"regexp"
 	"strings"
 	"testing"
 )
@@ -43,7 +42,7 @@ func TestE2BCLI(t *testing.T) {
 	ids := s.list("")
 	equal(t, len(ids), 1)
 	id := ids[0]
-	equal(t, regexp.MustCompile(`created with ID \w+`).FindString(created), "created with ID "+id)
+	equal(t, strings.TrimSpace(created), id)
 
 	type row struct{ SandboxID, Name, State string }
 	var listed []row
@@ -51,7 +50,7 @@ func TestE2BCLI(t *testing.T) {
 	equal(t, listed, []row{{id, "base", "running"}})
 
 	stdout, stderr, code := s.e2bCLI("piped\n", "sandbox", "exec", id, "tr a-z A-Z; whoami >&2; exit 7")
-	equal(t, []any{stdout, stderr, code}, []any{"PIPED\n", "user\n", 7})
+	equal(t, []any{stdout, stderr, code}, []any{"PIPED\n", "user\nexit status 7\n", 7})
 
 	if logs := sandbox("logs", id); !strings.Contains(logs, "tr a-z A-Z") {
 		t.Fatalf("the logs do not show the command:\n%s", logs)

@@ -25,7 +25,7 @@ func (s *server) harborReward(agent string) float64 {
 	data, err := os.ReadFile(trials[0])
 	must(s.t, err)
 	var trial struct {
-		Exception any                                   `json:"exception_info"`
+		Exception any                                  `json:"exception_info"`
 		Verdict   struct{ Rewards map[string]float64 } `json:"verifier_result"`
 	}
 	must(s.t, json.Unmarshal(data, &trial))
@@ -47,8 +47,6 @@ func TestHarbor(t *testing.T) {
 	equal(t, s.harborReward("nop"), 0)
 	var templates []struct{ BuildCount int }
 	s.call("GET", "/templates", nil, &templates)
-	for _, template := range templates {
-		equal(t, template.BuildCount, 1)
-	}
+	equal(t, templates, []struct{ BuildCount int }{{1}, {1}}) // base, and the task's
 	equal(t, s.list("state=running,paused"), nil)
 }
