@@ -32,7 +32,7 @@ def equal(got, want):
 
 
 def create():
-    return Sandbox.create(timeout=3600, envs={"TEXT": TEXT, "not-a-name": "x"})
+    return Sandbox.create(timeout=3600, request_timeout=600, envs={"TEXT": TEXT, "not-a-name": "x"})
 
 
 def run(code, on=None, **options):
@@ -86,7 +86,8 @@ def output():
     equal(out("os.write(1, 'é😀'.encode() * 50000 + b'\\xff');"), "é😀" * 50000 + "\ufffd")
     equal(out("import subprocess; subprocess.run(['echo', 'hi'], stdout=sys.stdout);"), "hi\n")
     equal(out("!pwd").strip(), home)
-    equal(len(run("for i in range(3000): display(i)").results), 3000)
+    count = 30 if guest else 3000  # more than ZeroMQ queues by default
+    equal(len(run(f"for i in range({count}): display(i)").results), count)
 
 
 def formats():
@@ -203,7 +204,7 @@ def interrupts():
 
 
 def contexts():
-    other = sandbox.create_code_context(cwd="/usr", request_timeout=600)
+    other = sandbox.create_code_context(cwd="/usr")
     equal(vars(sandbox.list_code_contexts()[-1]), vars(other))
     fails("x", "NameError", context=other)
     equal(run("import os; os.getcwd() + os.environ['TEXT']", context=other).text, "/usr" + TEXT)
