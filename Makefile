@@ -47,7 +47,7 @@ test-setup: build
 lint: test-setup
 	go vet ./...
 	golangci-lint run
-	shellcheck .ci/run scripts/*.sh test/harbor/task/*/*.sh envd/standin/ready/*.sh
+	shellcheck .ci/run scripts/*.sh test/harbor/task/*/*.sh envd/standin/ready/*.sh cli/client/*.sh
 	shellcheck --shell sh host/guest/*.sh
 	$(CACHE)/venv/bin/ruff check examples test host/guest
 	$(CACHE)/venv/bin/mypy --strict --cache-dir $(CACHE)/mypy examples/*.py

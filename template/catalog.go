@@ -56,6 +56,9 @@ type Build struct {
 	Recipe  string `json:"recipe,omitempty"`
 	// Startup is what was started in it, and is started again in a template that is built on it.
 	Startup Startup `json:"startup,omitzero"`
+	// StepLayers, if it has no Startup, is how many of its disk's layers its steps
+	// made. The one above them is new at each build, and has nothing of the user's.
+	StepLayers int `json:"stepLayers,omitempty"`
 
 	held *snapshot.Snapshot // if Snapshot was lost, its fallback or nil
 }

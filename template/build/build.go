@@ -71,7 +71,8 @@ type Build struct {
 	logBytes int
 	tail     []Entry
 	failure  *Failure
-	kept     *snapshot.Snapshot // the steps that have succeeded
+	kept     *snapshot.Snapshot   // the steps that have succeeded
+	sources  []*snapshot.Snapshot // what it copied from, which may have no name to keep its steps cached
 }
 
 // Status returns the state, the log so far, and the failure if there was one.
@@ -114,6 +115,27 @@ func (b *Build) keep(disk *snapshot.Snapshot) {
 	if b.kept = nil; disk != nil && b.ctx.Err() == nil {
 		b.kept = disk.Hold()
 	}
+}
+
+// keepSource holds disk until release.
+func (b *Build) keepSource(disk *snapshot.Snapshot) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.ctx.Err() == nil {
+		b.sources = append(b.sources, disk.Hold())
+	}
+}
+
+// release lets go of all that a cancelled build holds.
+func (b *Build) release() {
+	b.releaseID()
+	b.keep(nil)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, disk := range b.sources {
+		disk.Release()
+	}
+	b.sources = nil
 }
 
 func (b *Build) enter(stage string) {

@@ -98,6 +98,9 @@ func (j *job) templateDisk(ctx context.Context, name string) (*snapshot.Snapshot
 		return nil, template.Startup{}, err
 	}
 	defer snap.Release()
+	if n := entry.StepLayers; n > 0 { // so that what is built on it stays cached when it is rebuilt unchanged
+		return snap.Vary(func(m *snapshot.Manifest) { m.Disk = m.Disk[:n:n] }), entry.Startup, nil
+	}
 	disk, err := j.Runtime.DiskOf(ctx, snap)
 	return disk, entry.Startup, err
 }
@@ -155,6 +158,9 @@ func (j *job) finalize(ctx context.Context, startup template.Startup) error {
 		return err
 	}
 	build := template.Build{BuildID: j.ID, Startup: startup}
+	if startup == (template.Startup{}) {
+		build.StepLayers = len(disk.Disk)
+	}
 	if _, err := j.Catalog.Put(template.Ref{Name: j.Name, Tag: j.Tags[0]}, snap, build, j.Tags[1:]...); err != nil {
 		return err
 	}

@@ -37,7 +37,7 @@ const (
 	// buildTimeout bounds a build from its start, waiting included.
 	buildTimeout = 12 * time.Hour
 	// retention is how long a build is remembered before it starts and after it
-	// ends. A failed one keeps its good steps cached for as long.
+	// ends. Its good steps, and those of what it copied from, stay cached for as long.
 	retention = time.Hour
 	// maxEnded bounds the builds that are remembered after their end.
 	maxEnded = 1024
@@ -186,8 +186,7 @@ func (s *Service) forget(b *Build, cause error) {
 	s.ended = slices.DeleteFunc(s.ended, func(other *Build) bool { return other == b })
 	b.expiry.Stop()
 	s.mu.Unlock()
-	b.releaseID()
-	b.keep(nil)
+	b.release()
 }
 
 // Delete removes what ref names from the catalog. If that is a whole template,

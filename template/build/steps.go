@@ -63,6 +63,7 @@ func (j *job) do(ctx context.Context, step Step, title string) (err error) {
 			return failure
 		}
 		defer source.Release()
+		j.keepSource(source)
 		act = j.copyFrom(what, source)
 	}
 	if err != nil || act.perform == nil {

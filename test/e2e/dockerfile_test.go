@@ -180,6 +180,9 @@ func TestDockerfileSemanticsAndCache(t *testing.T) {
 	equal(t, strings.Contains(log, "uploading"), false)
 	a.shows(log, "RUN <<EOF (cached)")
 	equal(t, a.inside("full", look), first)
+	a.write("Stages", "FROM REGISTRY/os AS one\nRUN cat /proc/sys/kernel/random/uuid >/tmp/id\nFROM REGISTRY/os\nCOPY --from=one /tmp/id /id\n")
+	a.build("bare", "-f", "Stages")
+	a.shows(a.build("bare", "-f", "Stages"), "COPY --from=one /tmp/id /id (cached)")
 	equal(t, strings.Contains(a.build("full", "--no-cache"), "(cached)"), false)
 	equal(t, a.inside("full", look) == first, false)
 
