@@ -193,6 +193,14 @@ func (m *machine) checkGuest(_ context.Context, o Options) Finding {
 	return fine("Linux %s in %s", a.Release, o.GuestDir)
 }
 
+func (m *machine) checkMke2fs(context.Context, Options) Finding {
+	path, err := m.lookPath("mke2fs")
+	if err != nil {
+		return problem(Warn, runSetup, "it is not on PATH, so no image can be converted")
+	}
+	return fine("%s", path)
+}
+
 func checkDisk(_ context.Context, o Options) Finding {
 	const fix = "free some space, or set AENV_HOME to a directory on a larger disk"
 	dir := filepath.Clean(o.GuestDir)

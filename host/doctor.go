@@ -68,6 +68,7 @@ func (m *machine) doctor(ctx context.Context, o Options) []Finding {
 		{"tun", device(tunDevice)},
 		{"eBPF", m.checkEBPF},
 		{"guest assets", m.checkGuest},
+		{"mke2fs", m.checkMke2fs},
 		{"free disk", checkDisk},
 		{"open files", checkOpenFiles},
 	} {

@@ -32,7 +32,7 @@ func TestDoctorOnAFreshMachine(t *testing.T) {
 	h.uid, h.release = 1000, "6.1.0"
 	want := map[string]Level{
 		"root": Fail, "kernel": Fail, "Firecracker": Warn, "QEMU": Fail,
-		"ublk": Warn, "FUSE": Fail, "tun": Fail, "guest assets": Fail,
+		"ublk": Warn, "FUSE": Fail, "tun": Fail, "guest assets": Fail, "mke2fs": Warn,
 	}
 	if got := h.problems(); !maps.Equal(got, want) {
 		t.Errorf("got %v", got)

@@ -87,7 +87,7 @@ func (s *Service) Resolve(ctx context.Context, ref template.Ref) (template.Entry
 	}
 	recipe, missing := provide()
 	if err == nil && (missing != nil || entry.Recipe == s.recipeID(recipe)) {
-		return entry, snap, nil
+		return entry, snap, nil //nolint:nilerr // what was built still serves once its source has gone
 	}
 	snap.Release()
 	if missing != nil {
