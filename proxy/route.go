@@ -52,7 +52,7 @@ func (s *Server) route(h *fasthttp.RequestHeader) (destination, *refusal) {
 		id, port = bytes.ToLower(match[2]), match[1]
 	}
 	if len(id) == 0 {
-		if url, ok := parseSignedURL(h); ok {
+		if url, ok := parseSignedURL(h); ok && !isPreflight(h) {
 			return s.findSigner(url)
 		}
 		return destination{}, nil
@@ -60,6 +60,9 @@ func (s *Server) route(h *fasthttp.RequestHeader) (destination, *refusal) {
 	number, err := strconv.ParseUint(string(port), 10, 16)
 	if err != nil || number == 0 {
 		return destination{}, refuse(fasthttp.StatusBadRequest, "the sandbox port %.20q is not a number from 1 to 65535", port)
+	}
+	if number == api.Port && isPreflight(h) { // answered here, so that a page may go on to hear that the sandbox is gone
+		return destination{}, nil
 	}
 	return destination{string(id), uint16(number)}, nil
 }

@@ -198,7 +198,11 @@ func (s *Server) serveAPI(c *client) bool {
 	} else if err != nil {
 		return c.hangUp(refuse(fasthttp.StatusBadRequest, "the request's body is cut short or badly chunked"))
 	}
-	s.api(&c.ctx)
+	if isPreflight(&req.Header) {
+		allowRequest(&c.ctx)
+	} else {
+		s.api(&c.ctx)
+	}
 	return c.send()
 }
 
@@ -214,6 +218,7 @@ func (c *client) inviteBody() (err error) {
 func (c *client) send() bool {
 	resp := &c.ctx.Response
 	resp.SkipBody = c.ctx.Request.Header.IsHead()
+	allowReading(&resp.Header)
 	if c.ctx.Request.Header.ConnectionClose() || !c.ctx.Request.Header.IsHTTP11() {
 		resp.SetConnectionClose()
 	}
