@@ -56,9 +56,11 @@ type Build struct {
 	Recipe  string `json:"recipe,omitempty"`
 	// Startup is what was started in it, and is started again in a template that is built on it.
 	Startup Startup `json:"startup,omitzero"`
-	// StepLayers, if it has no Startup, is how many of its disk's layers its steps
-	// made. The one above them is new at each build, and has nothing of the user's.
+	// StepLayers, if it was built, is how many of its disk's layers its base and its steps
+	// made. The top one is new at each build, and has nothing of the user's but what Startup wrote.
 	StepLayers int `json:"stepLayers,omitempty"`
+	// Unadapted says that those layers lack what E2B programs count on, which the next one adds.
+	Unadapted bool `json:"unadapted,omitempty"`
 
 	held *snapshot.Snapshot // if Snapshot was lost, its fallback or nil
 }

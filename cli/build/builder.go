@@ -96,7 +96,7 @@ func (b *builder) removeTemporary(ctx context.Context) {
 }
 
 func (b *builder) recipe(stage *dockerfile.Stage) recipe {
-	r := recipe{FromImage: stage.Image}
+	r := recipe{FromImage: stage.Image, AsDocker: true}
 	for _, s := range stage.Steps {
 		// What stages have in common runs once, even with --no-cache.
 		sent := step{Type: s.Type, Args: s.Args, Force: b.options.noCache && !b.ran[s],

@@ -16,14 +16,14 @@ type stageLog struct {
 	stage        *dockerfile.Stage
 	start, ready dockerfile.Command
 	prefix       string
-	numbers      map[dockerfile.Origin]int // of the instructions that make steps, from 1
+	numbers      map[dockerfile.Origin]int // of FROM and the instructions that make steps, from 1
 
 	step    string // the server's
 	current dockerfile.Origin
 }
 
 func newStageLog(d *display, stage *dockerfile.Stage, start, ready dockerfile.Command, named bool) *stageLog {
-	l := &stageLog{display: d, stage: stage, start: start, ready: ready, numbers: map[dockerfile.Origin]int{}}
+	l := &stageLog{display: d, stage: stage, start: start, ready: ready, numbers: map[dockerfile.Origin]int{stage.From: 1}}
 	for _, s := range stage.Steps {
 		if l.numbers[s.Origin] == 0 {
 			l.numbers[s.Origin] = len(l.numbers) + 1

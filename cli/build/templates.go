@@ -44,6 +44,7 @@ type recipe struct {
 	Steps    []step `json:"steps"`
 	StartCmd string `json:"startCmd,omitempty"`
 	ReadyCmd string `json:"readyCmd,omitempty"`
+	AsDocker bool   `json:"asDocker,omitempty"`
 }
 
 type step struct {

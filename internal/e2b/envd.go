@@ -25,6 +25,8 @@ type Envd struct {
 	URL, SandboxID, Token string
 	// User, if set, is who its processes run as in place of the default user.
 	User string
+	// NoLogin has the guest's static bash run commands, and read none of the image's scripts first.
+	NoLogin bool
 }
 
 func (e Envd) request(ctx context.Context, method, path, contentType string, body []byte, flags ...string) (*http.Response, error) {
@@ -112,8 +114,12 @@ func (e Envd) Run(ctx context.Context, command string) (string, error) {
 // Follow is Run for a command whose output is wanted as it comes. flags are
 // headers to set. The command runs on if ctx ends.
 func (e Envd) Follow(ctx context.Context, command string, output func(stdout, stderr []byte) error, flags ...string) error {
+	shell, mode := "/bin/bash", "-l"
+	if e.NoLogin {
+		shell, mode = api.Bash, "-p" // or it would still read $BASH_ENV
+	}
 	start, err := json.Marshal(map[string]any{
-		"process": map[string]any{"cmd": "/bin/bash", "args": []string{"-l", "-c", command}}, "stdin": false,
+		"process": map[string]any{"cmd": shell, "args": []string{mode, "-c", command}}, "stdin": false,
 	})
 	if err != nil {
 		return err

@@ -85,6 +85,7 @@ type launch struct {
 	// warmUp puts what its sandboxes will run in the page cache, where all of them share it.
 	warmUp    string
 	minFreeMB int
+	noLogin   bool // for the start and ready commands
 	log       logger
 }
 
@@ -103,6 +104,7 @@ func (s *Service) launch(ctx context.Context, disk *snapshot.Snapshot, l launch)
 	if err := g.checkRoom(ready, l.minFreeMB); err != nil {
 		return nil, err
 	}
+	g.envd.NoLogin = l.noLogin
 	if err := g.startUp(ready, l); err != nil {
 		return nil, err
 	}

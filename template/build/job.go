@@ -3,20 +3,14 @@ package build
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"time"
 
-	"agentenv/image"
 	"agentenv/snapshot"
 	"agentenv/template"
-	"agentenv/template/images"
 )
-
-// progressEvery is how often the log says how far a conversion has come.
-const progressEvery = 5 * time.Second
 
 // job is a build at work.
 type job struct {
@@ -25,9 +19,10 @@ type job struct {
 	plan  Plan
 	files map[string]*os.File // uploads, by hash
 
-	disk  *snapshot.Snapshot // so far
-	scope scope
-	fresh bool // the cache is not to be used
+	disk      *snapshot.Snapshot // so far
+	scope     scope
+	fresh     bool // the cache is not to be used
+	unadapted bool // disk lacks what E2B programs count on
 }
 
 func (j *job) run() (err error) {
@@ -67,87 +62,25 @@ func (j *job) run() (err error) {
 	return j.finalize(ctx, startup)
 }
 
-// openBase sets the disk and the scope that the steps start from.
-func (j *job) openBase(ctx context.Context) (startup template.Startup, err error) {
-	if j.plan.FromTemplate != "" {
-		j.logf("info", "FROM TEMPLATE %s", j.plan.FromTemplate)
-		if j.disk, startup, err = j.templateDisk(ctx, j.plan.FromTemplate); err == nil {
-			j.scope = newScope(j.disk.Defaults, j.disk.Defaults.User, j.disk.Defaults.Workdir)
-		}
-		return startup, err
+// finalDisk holds the disk that the template starts from.
+func (j *job) finalDisk(ctx context.Context) (*snapshot.Snapshot, error) {
+	disk := j.disk.Vary(func(m *snapshot.Manifest) { m.Shape, m.Defaults = j.Shape, j.scope.kept() })
+	if !j.unadapted {
+		return disk, nil
 	}
-	j.logf("info", "FROM %s", j.plan.FromImage)
-	request := images.Request{Name: j.plan.FromImage, DiskMB: j.plan.DiskSizeMB, Credentials: j.plan.Registry}
-	if request.DiskMB == 0 && j.MinFreeDiskMB > images.DefaultDiskMB/2 {
-		request.DiskMB = min(images.MaxDiskMB, (j.MinFreeDiskMB/images.DefaultDiskMB+2)*images.DefaultDiskMB)
-	}
-	var stored images.Stored
-	if j.disk, stored, err = j.imageDisk(ctx, request); err == nil {
-		j.scope = newScope(j.disk.Defaults, stored.User, stored.Workdir)
-	}
-	return startup, err
-}
-
-func (j *job) templateDisk(ctx context.Context, name string) (*snapshot.Snapshot, template.Startup, error) {
-	ref, err := template.ParseRef(name)
-	if err != nil {
-		return nil, template.Startup{}, err
-	}
-	entry, snap, err := j.Resolve(ctx, ref)
-	if err != nil {
-		return nil, template.Startup{}, err
-	}
-	defer snap.Release()
-	if n := entry.StepLayers; n > 0 { // so that what is built on it stays cached when it is rebuilt unchanged
-		return snap.Vary(func(m *snapshot.Manifest) { m.Disk = m.Disk[:n:n] }), entry.Startup, nil
-	}
-	disk, err := j.Runtime.DiskOf(ctx, snap)
-	return disk, entry.Startup, err
-}
-
-// imageDisk follows the image's tag, and makes do with what is stored if its
-// registry does not say where that points.
-func (j *job) imageDisk(ctx context.Context, r images.Request) (*snapshot.Snapshot, images.Stored, error) {
-	stored, known := j.Images.Stored(r.Name, r.DiskMB)
-	r.Refresh = known && !stored.Uploaded && (j.plan.Pull == nil || *j.plan.Pull)
-	disk, latest, err := j.awaitImage(ctx, r)
-	answered := latest.Digest != "" || errors.Is(err, image.ErrInvalid) || errors.Is(err, image.ErrDenied) && r.Credentials != nil
-	if err == nil || !r.Refresh || answered || ctx.Err() != nil {
-		return disk, latest, err
-	}
-	j.logf("warn", "Using the image as it was stored at %s: %v", stored.CreatedAt.Format(time.RFC3339), err)
-	r.Refresh = false
-	return j.awaitImage(ctx, r)
-}
-
-func (j *job) awaitImage(ctx context.Context, r images.Request) (*snapshot.Snapshot, images.Stored, error) {
-	conversion, err := j.Images.Begin(r)
-	if err != nil {
-		return nil, images.Stored{}, err
-	}
-	defer conversion.Release()
-	for said := int64(0); ; {
-		select {
-		case <-conversion.Done():
-		case <-ctx.Done():
-		case <-time.After(progressEvery):
-			if done, size := conversion.Status().Progress(); done != said {
-				j.logf("info", "Converting the image: %.1f of %.1f MiB", float64(done)/(1<<20), float64(size)/(1<<20))
-				said = done
-			}
-			continue
-		}
-		disk, err := conversion.Wait(ctx)
-		return disk, conversion.Status().Stored, err
-	}
+	defer disk.Release()
+	return j.Images.Adapt(ctx, disk, j.Name)
 }
 
 // finalize starts the disk with the template's own shape and defaults, and names the result.
 func (j *job) finalize(ctx context.Context, startup template.Startup) error {
 	j.logf("info", "Finalizing the template")
-	disk := j.disk.Vary(func(m *snapshot.Manifest) { m.Shape, m.Defaults = j.Shape, j.scope.kept() })
+	disk, err := j.finalDisk(ctx)
+	if err != nil {
+		return err
+	}
 	defer disk.Release()
-	snap, err := j.launch(ctx, disk, launch{Startup: startup, minFreeMB: j.MinFreeDiskMB, log: j.Build})
+	snap, err := j.launch(ctx, disk, launch{Startup: startup, minFreeMB: j.MinFreeDiskMB, noLogin: j.plan.AsDocker, log: j.Build})
 	if err != nil {
 		return err
 	}
@@ -157,10 +90,7 @@ func (j *job) finalize(ctx context.Context, startup template.Startup) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	build := template.Build{BuildID: j.ID, Startup: startup}
-	if startup == (template.Startup{}) {
-		build.StepLayers = len(disk.Disk)
-	}
+	build := template.Build{BuildID: j.ID, Startup: startup, StepLayers: len(j.disk.Disk), Unadapted: j.unadapted}
 	if _, err := j.Catalog.Put(template.Ref{Name: j.Name, Tag: j.Tags[0]}, snap, build, j.Tags[1:]...); err != nil {
 		return err
 	}

@@ -29,6 +29,9 @@ type Plan struct {
 	Force    bool   `json:"force"`
 	StartCmd string `json:"startCmd"`
 	ReadyCmd string `json:"readyCmd"`
+	// AsDocker gives the steps what Docker would: the image's own files, user and
+	// directory, and no login shell. The disk is adapted for E2B programs after them.
+	AsDocker bool `json:"asDocker"`
 }
 
 // Step is one instruction.

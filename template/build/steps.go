@@ -113,7 +113,11 @@ func (j *job) addLayer(ctx context.Context, title string, act action) error {
 func (j *job) startOn(ctx context.Context, disk *snapshot.Snapshot, defaults snapshot.Defaults) (*guest, error) {
 	disk = disk.Vary(func(m *snapshot.Manifest) { m.Shape, m.Defaults = j.Shape, defaults })
 	defer disk.Release()
-	return startGuest(ctx, j.Runtime, disk)
+	g, err := startGuest(ctx, j.Runtime, disk)
+	if err == nil {
+		g.envd.NoLogin = j.plan.AsDocker
+	}
+	return g, err
 }
 
 // ask returns a variable of the present user's account.
@@ -134,8 +138,8 @@ func control(target string, defaults snapshot.Defaults) action {
 }
 
 func (j *job) setUser(name string) action {
-	// Every disk has these two, and the base's own is its business.
-	if j.scope.user = cmp.Or(name, j.scope.baseUser); name == "" || name == "root" || name == images.DefaultUser {
+	// Every guest knows root, adapting adds the default user, and the base's own is its business.
+	if j.scope.user = cmp.Or(name, j.scope.baseUser); name == "" || name == "root" || name == images.DefaultUser && !j.unadapted {
 		return action{}
 	}
 	return control(api.RouteUser+"?name="+url.QueryEscape(name), snapshot.Defaults{})
@@ -154,7 +158,7 @@ func (j *job) runCommand(command, user string) action {
 	if strings.Contains(user, ":") {
 		defaults.User, user = user, ""
 	}
-	return action{[]any{"RUN", command, user}, defaults, func(ctx context.Context, g *guest) error {
+	return action{[]any{"RUN", command, user, j.plan.AsDocker}, defaults, func(ctx context.Context, g *guest) error {
 		g.envd.User = user
 		if err := g.run(ctx, command, j.Build); err != nil {
 			return fmt.Errorf("failed to run command '%s': command failed: %w", clip(command), err)
@@ -193,11 +197,12 @@ func (j *job) copyUpload(what api.Copy, hash string) action {
 	})
 }
 
+// sourceDisk is unadapted if it can be, or a COPY would bring stand-ins along.
 func (j *job) sourceDisk(ctx context.Context, step Step) (disk *snapshot.Snapshot, err error) {
 	if step.From != "" {
-		disk, _, err = j.templateDisk(ctx, step.From)
+		disk, _, err = j.templateDisk(ctx, step.From, true)
 	} else {
-		disk, _, err = j.imageDisk(ctx, images.Request{Name: step.FromImage})
+		disk, _, err = j.imageDisk(ctx, images.Request{Name: step.FromImage}, true)
 	}
 	return disk, err
 }

@@ -70,6 +70,7 @@ func (l *Library) unchanged(c *Conversion) *snapshot.Snapshot {
 		return nil
 	}
 	c.update(func(s *Status) {
+		s.OwnLayers = stored.OwnLayers
 		for i := range s.Layers {
 			s.Layers[i].Done, s.Layers[i].Reused = s.Layers[i].Size, true
 		}
@@ -117,10 +118,19 @@ func (l *Library) layAll(c *Conversion, img *image.Image) (*snapshot.Snapshot, e
 		}
 		c.update(func(s *Status) { s.Layers[i].Done, s.Layers[i].Reused = layer.Size, reused })
 	}
-	disk, _, err = l.lay(c.ctx, disk, "adapt", func(vm *machine.Machine) error {
-		return blame(vm.Send(c.ctx, api.RouteAdapt, nil), http.NoBody, c.request.Name, c.request.DiskMB)
+	defer disk.Release()
+	c.update(func(s *Status) { s.OwnLayers = len(disk.Disk) })
+	return l.Adapt(c.ctx, disk, c.request.Name)
+}
+
+// Adapt returns a transient snapshot of disk under a cached layer that adds what E2B
+// programs count on. Errors call it name. Its journal is not replayed, so it must
+// have been unmounted or frozen when it was cut.
+func (l *Library) Adapt(ctx context.Context, disk *snapshot.Snapshot, name string) (*snapshot.Snapshot, error) {
+	adapted, _, err := l.lay(ctx, disk.Hold(), "adapt", func(vm *machine.Machine) error {
+		return blame(vm.Send(ctx, api.RouteAdapt, nil), http.NoBody, name, disk.DiskMB)
 	})
-	return disk, err
+	return adapted, err
 }
 
 // blame words a guest's refusal as the fault of what it was given. Damage shows

@@ -88,6 +88,8 @@ type Stored struct {
 	Converter int       `json:"converter"` // its version
 	CreatedAt time.Time `json:"createdAt"`
 	Layers    []Layer   `json:"layers"`
+	// OwnLayers is how many of its disk's layers lie below the one that adapts it.
+	OwnLayers int `json:"ownLayers"`
 	// User and Workdir are the image's own, and may be empty.
 	User    string `json:"user,omitempty"`
 	Workdir string `json:"workdir,omitempty"`

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"testing"
 
+	"agentenv/envd/api"
 	"agentenv/image/imagetest"
 )
 
@@ -160,10 +161,22 @@ echo "$FROM_IMAGE $RANDOM$RANDOM" >/tmp/second
 EOF
 `
 
+// rootDockerfile needs its steps to find nothing but what the Dockerfile put there.
+const rootDockerfile = `FROM scratch AS files
+COPY --from=REGISTRY/os /etc/passwd /theirs
+FROM scratch
+COPY --from=REGISTRY/os / /
+COPY --from=files / /
+ENV BASH_ENV=/etc/profile.d/conda.sh
+RUN ! grep -E '^user:|:1000:' /etc/passwd /etc/group && echo app:x:1000:1000::/:/bin/sh >>/etc/passwd && echo "run $CONDA$PATH" >/seen
+CMD echo "start $CONDA" >>/seen
+HEALTHCHECK CMD grep start /seen && echo "ready $CONDA" >>/seen
+`
+
 func TestDockerfileSemanticsAndCache(t *testing.T) {
 	slow(t)
 	a := newAuthor(t)
-	base := imagetest.Debian(t).With(imagetest.Dir("srv"))
+	base := imagetest.Debian(t).With(imagetest.Dir("srv"), imagetest.File("etc/profile.d/conda.sh", "export CONDA=active PATH=/conda:$PATH\n"))
 	base.Config = imagetest.Config{User: "nobody", WorkingDir: "/srv", Env: []string{"FROM_IMAGE=image", "IMAGE_UID=12"}}
 	a.registry.Push(t, "os", base)
 	a.write("Dockerfile", fullDockerfile)
@@ -180,15 +193,18 @@ func TestDockerfileSemanticsAndCache(t *testing.T) {
 	equal(t, strings.Contains(log, "uploading"), false)
 	a.shows(log, "RUN <<EOF (cached)")
 	equal(t, a.inside("full", look), first)
-	a.write("Stages", "FROM REGISTRY/os AS one\nRUN cat /proc/sys/kernel/random/uuid >/tmp/id\nFROM REGISTRY/os\nCOPY --from=one /tmp/id /id\n")
+	a.write("Stages", "FROM REGISTRY/os AS one\nRUN cat /proc/sys/kernel/random/uuid >/tmp/id\nFROM REGISTRY/os\nCOPY --from=one /tmp/id /id\nUSER user\n")
 	a.build("bare", "-f", "Stages")
-	a.shows(a.build("bare", "-f", "Stages"), "COPY --from=one /tmp/id /id (cached)")
+	a.shows(a.build("bare", "-f", "Stages"), "COPY --from=one /tmp/id /id (cached)", "USER user (cached)")
+	onTop := a.s.startBuild("bare", object{"fromTemplate": "bare", "steps": []object{{"type": "RUN", "args": []string{"sudo cat /id"}}}})
+	equal(t, a.s.awaitBuild(onTop, func(b buildStatus) bool { return b.Status != "building" }).Status, "ready")
 	equal(t, strings.Contains(a.build("full", "--no-cache"), "(cached)"), false)
 	equal(t, a.inside("full", look) == first, false)
 
-	a.write("Dockerfile", "FROM scratch\nCOPY --from=REGISTRY/os /etc/passwd /theirs\n")
+	a.write("Dockerfile", rootDockerfile)
 	a.build("bare")
-	a.shows(a.inside("bare", "cat /theirs"), "nobody:")
+	equal(t, a.inside("bare", "readlink /bin; cut -d: -f1,3 /theirs /etc/passwd; cat /seen; echo $CONDA"),
+		"usr/bin\nroot:0\nnobody:65534\nroot:0\nnobody:65534\napp:1000\nuser:1001\nrun "+api.DefaultPath+"\nstart \nready \nactive")
 
 	a.write("Dockerfile", "FROM REGISTRY/os\nCMD [\"absent\"]\n")
 	a.fails(1, `Dockerfile:2: CMD ["absent"]: the start command failed`, "build", "--name", "full", "--ready-cmd", "false")

@@ -131,7 +131,7 @@ func (s *stage) copyFrom(from string, t transfer) error {
 		switch {
 		case other == nil:
 			step.FromImage = from
-		case other.Steps[len(other.Steps)-1].Origin == other.From && other.Image != Scratch:
+		case other.Image != Scratch && (len(other.Steps) == 0 || other.Steps[len(other.Steps)-1].Origin == other.From):
 			step.FromImage = other.Image // the stage only names it
 		default:
 			step.FromStage = &other.Stage

@@ -29,12 +29,12 @@ func translate(t *testing.T, text string, o Options) (plan *Plan, err error) {
 	return Translate(t.Context(), "Dockerfile", []byte(text), o)
 }
 
-// describe has a line for each stage, step and command, less the steps that FROM itself makes.
+// describe has a line for each stage, step and command.
 func describe(plan *Plan) string {
 	var out []string
 	for _, stage := range plan.Stages {
 		out = append(out, stage.Name+" from "+stage.Image)
-		for _, s := range stage.Steps[2:] {
+		for _, s := range stage.Steps {
 			line := s.Type + " " + strings.Join(s.Args, "|")
 			if s.FromStage != nil {
 				line += " stage " + s.FromStage.Name
@@ -215,11 +215,6 @@ func TestTranslation(t *testing.T) {
 			if got := describe(plan); got != dedent(c.want) {
 				t.Errorf("got\n%s\nwant\n%s", got, dedent(c.want))
 			}
-			for _, stage := range plan.Stages {
-				if got := fmt.Sprintf("%s %q %s %q", stage.Steps[0].Type, stage.Steps[0].Args, stage.Steps[1].Type, stage.Steps[1].Args); got != `USER [""] WORKDIR [""]` {
-					t.Errorf("a stage starts with %s, and not as its image does", got)
-				}
-			}
 		})
 	}
 }
@@ -282,7 +277,7 @@ func TestHeredocsRun(t *testing.T) {
 	} {
 		plan, err := translate(t, "FROM a\n"+text, Options{})
 		must(t, err)
-		cmd := exec.Command("bash", "-c", plan.Stages[0].Steps[2].Args[0])
+		cmd := exec.Command("bash", "-c", plan.Stages[0].Steps[0].Args[0])
 		out, err := cmd.CombinedOutput()
 		if err != nil {
 			out = append(out, err.Error()...)
@@ -297,7 +292,7 @@ func TestCopiedHeredocsExpandUnlessQuoted(t *testing.T) {
 	hash := func(text string) string {
 		plan, err := translate(t, "FROM a\nARG V=1\n"+text, Options{})
 		must(t, err)
-		return plan.Stages[0].Steps[3].Files.Hash
+		return plan.Stages[0].Steps[1].Files.Hash
 	}
 	expanded := hash("COPY <<E /x\n\"$V\" '$V' \\$V $1\nE")
 	if expanded != hash("COPY <<'E' /x\n\"1\" '1' $V \nE") || expanded == hash("COPY <<'E' /x\n\"$V\" '$V' \\$V $1\nE") {
@@ -310,7 +305,7 @@ func TestFilesAsTheyAreSaved(t *testing.T) {
 	summary := func(text string) []any {
 		plan, err := translate(t, text, Options{})
 		must(t, err)
-		return []any{describe(plan), plan.Stages[0].Steps[4].Files.Hash, plan.Start.Line}
+		return []any{describe(plan), plan.Stages[0].Steps[2].Files.Hash, plan.Start.Line}
 	}
 	crlf := strings.ReplaceAll(text, "\n", "\r\n")
 	utf16 := "\xff\xfe" + strings.Join(strings.Split(crlf, ""), "\x00") + "\x00"

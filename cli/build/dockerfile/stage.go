@@ -103,9 +103,6 @@ func (t *translator) begin(index int, from Origin) (*stage, error) {
 	}
 	s := &stage{translator: t, Stage: Stage{Image: base, From: from}, at: from,
 		vars: newScope(t.escape, false), shell: []string{"/bin/sh", "-c"}}
-	// The server would start as E2B's user, and Docker starts as the image's.
-	s.step("USER", "")
-	s.step("WORKDIR", "")
 	var proxies []string
 	for _, name := range slices.Sorted(maps.Keys(t.Args)) {
 		if isProxyArg(name) {
