@@ -5,7 +5,14 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from e2b import BuildException, NotFoundException, Sandbox, SandboxException, Template, wait_for_file
+from e2b import (
+    BuildException,
+    NotFoundException,
+    Sandbox,
+    SandboxException,
+    Template,
+    wait_for_file,
+)
 
 image, username, password = sys.argv[1:4]
 context = Path(tempfile.mkdtemp())
@@ -15,7 +22,9 @@ context = Path(tempfile.mkdtemp())
 
 def build(template, name, **options):
     lines = []
-    info = Template.build(template, name, on_build_logs=lambda entry: lines.append(entry.message), **options, **shape)
+    info = Template.build(
+        template, name, on_build_logs=lambda entry: lines.append(entry.message), **options, **shape
+    )
     return info, lines
 
 
@@ -57,12 +66,23 @@ assert first.template_id == second.template_id and first.build_id != second.buil
 assert (first_log + second_log).count("said") == 1, first_log + second_log
 report = 'echo "$USER $PWD $WHERE $TEXT"; cat sub/*; stat -c %U sub; kill -0 $(cat /tmp/pid) && cat stamp'
 *facts, stamp = run(f"app:{first.build_id}", report).split("\n")
-assert facts == [r"builder /srv/app /home/user/app it's C:\dir $(date) $5", "copied\r", "builder"], facts
+assert facts == [
+    r"builder /srv/app /home/user/app it's C:\dir $(date) $5",
+    "copied\r",
+    "builder",
+], facts
 assert run(f"app:{second.build_id}", "cat stamp") == stamp
 
 # A template built on it has its files, its defaults and its start command.
-child, _ = build(Template().from_template("app").run_cmd("id -un >who; rm /tmp/pid", user="root"), "child:v1", tags=["new"])
-assert run("child:new", "cat who stamp; kill -0 $(cat /tmp/pid) && echo $USER") == f"root\n{stamp}\nbuilder"
+child, _ = build(
+    Template().from_template("app").run_cmd("id -un >who; rm /tmp/pid", user="root"),
+    "child:v1",
+    tags=["new"],
+)
+assert (
+    run("child:new", "cat who stamp; kill -0 $(cat /tmp/pid) && echo $USER")
+    == f"root\n{stamp}\nbuilder"
+)
 assert Template.assign_tags("child:v1", ["stable"]).build_id == child.build_id
 Template.remove_tags("child", ["new"])
 assert sorted(tag.tag for tag in Template.get_tags("child")) == ["stable", "v1"]
@@ -70,16 +90,22 @@ assert "does not exist" in failure(lambda: Sandbox.create("child:new"))
 
 # A failed build says which command failed, and changes no name.
 for name in ("broken", "app"):
-    assert "exit status 7" in failure(lambda name=name: build(Template().from_template("app").run_cmd("exit 7"), name))
+    assert "exit status 7" in failure(
+        lambda name=name: build(Template().from_template("app").run_cmd("exit 7"), name)
+    )
 assert Template.exists("app") and not Template.exists("broken")
 assert "not found" in failure(lambda: Sandbox.create("broken"))
 
 if "full" in sys.argv:
     _, log = build(app(), "app")
-    assert sum(line.startswith("CACHED") for line in log) == 4 and run("app", "cat stamp") == stamp, log
+    assert (
+        sum(line.startswith("CACHED") for line in log) == 4 and run("app", "cat stamp") == stamp
+    ), log
     (context / "src/sub/more").write_text("")
     _, log = build(app(), "app")
-    assert sum(line.startswith("CACHED") for line in log) == 2 and run("app", "cat stamp") != stamp, log
+    assert (
+        sum(line.startswith("CACHED") for line in log) == 2 and run("app", "cat stamp") != stamp
+    ), log
     _, log = build(app(), "app", skip_cache=True)
     assert not any(line.startswith("CACHED") for line in log), log
     stranger = Template().from_template("base").run_cmd("true", user="nosuch")
