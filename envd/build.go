@@ -138,6 +138,7 @@ func (s *Server) resolveCopy(asked api.Copy) (rootfs.Copy, error) {
 		step.Mode = new(uint32(mode))
 	}
 	if asked.Owner != "" {
+		step.OwnExisting = true
 		owner := asked.Owner
 		if strings.Trim(owner, "0123456789") == "" { // as in Docker, a lone number is the group too
 			owner += ":" + owner

@@ -130,9 +130,18 @@ func TestCopyLooksUpItsNames(t *testing.T) {
 	g.copy(api.Copy{Source: "f", Mode: "u+x"}, context).want(400, "octal")
 	g.post(api.RouteCopy, context).want(400, "copy parameter")
 
-	exported := g.post(api.RouteExport+"?path=/wor?/*", "").want(200, "work/f").body
+	exported := g.post(api.RouteExport+"?path=/work/*", "").want(200, "work/f").body
 	g.copy(api.Copy{Source: "/work/*", Dest: "/again"}, exported).want(204, "")
 	equal(t, g.get(g.root+"/again"), "f")
+	g.copy(api.Copy{Source: "/work/*.a", Dest: "/none/"}, g.post(api.RouteExport+"?path=/work/*.a", "").want(200, "").body).want(204, "")
+	equal(t, exists(g.root+"/none"), false)
+
+	check(t, os.Mkdir(g.root+"/work/sub", 0o755))
+	exported = g.post(api.RouteExport+"?path=/work", "").want(200, "work/sub").body
+	for _, c := range []struct{ owner, want string }{{"", "755 0:0"}, {"55", "755 55:55"}} {
+		g.copy(api.Copy{Source: "/work", Dest: "/work", Owner: c.owner}, exported).want(204, "")
+		equal(t, g.access("/work/sub"), c.want)
+	}
 	g.post(api.RouteExport+"?path=/absent", "").want(400, "no file matches")
 	g.post(api.RouteExport+"?path=work", "").want(400, "not absolute")
 }

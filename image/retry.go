@@ -113,14 +113,25 @@ func (p peer) judge(err error) (transient bool, _ error) {
 	if bad, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return false, fmt.Errorf("cannot trust %s: %s", p.host, clip(bad.Err.Error()))
 	}
+	transient = p.reached || mayPass(err)
 	if op, ok := errors.AsType[*net.OpError](err); ok {
-		return p.reached, fmt.Errorf("cannot reach %s: %s", p.host, clip(op.Err.Error()))
+		return transient, fmt.Errorf("cannot reach %s: %s", p.host, clip(op.Err.Error()))
 	}
 	words := err.Error()
 	if i := strings.IndexAny(words, "\n?"); i >= 0 { // where a body or a query would start
 		words = strings.TrimSuffix(words[:i], ":")
 	}
-	return p.reached, fmt.Errorf("%s: %s", p.host, clip(words))
+	return transient, fmt.Errorf("%s: %s", p.host, clip(words))
+}
+
+// mayPass tells a slow or troubled network from a wrong address, which is
+// refused or unknown.
+func mayPass(err error) bool {
+	if dns, ok := errors.AsType[*net.DNSError](err); ok {
+		return dns.Temporary() && !dns.IsNotFound
+	}
+	network, ok := errors.AsType[net.Error](err)
+	return ok && network.Timeout()
 }
 
 func (p peer) explain(code int) error {

@@ -1,8 +1,10 @@
 package image
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -136,6 +138,54 @@ func TestARegistryThatIsNotThereIsNotWaitedFor(t *testing.T) {
 	fails(t, err, nil, "cannot reach", "refused")
 	if strings.Contains(err.Error(), "tried") {
 		t.Errorf("it was retried: %v", err)
+	}
+}
+
+func TestFailuresBeforeTheFirstAnswer(t *testing.T) {
+	const troubled = "troubled.test" // never looked up: each case is its dialer
+	r := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("WWW-Authenticate", `Bearer realm="https://`+troubled+`/token"`)
+		w.WriteHeader(http.StatusUnauthorized)
+	}))
+	defer r.Close()
+	silent, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	defer silent.Close()
+	dial := func(d net.Dialer, address string) func() (net.Conn, error) {
+		return func() (net.Conn, error) { return d.Dial("tcp", address) }
+	}
+	lookup := func(err *net.DNSError) func() (net.Conn, error) {
+		return func() (net.Conn, error) { return nil, &net.OpError{Op: "dial", Net: "tcp", Err: err} }
+	}
+	was := connections
+	defer func() { connections = was }()
+	for word, c := range map[string]struct {
+		dial    func() (net.Conn, error)
+		retried bool
+	}{
+		"i/o timeout":           {dial(net.Dialer{Deadline: time.Unix(1, 0)}, silent.Addr().String()), true},
+		"TLS handshake timeout": {dial(net.Dialer{}, silent.Addr().String()), true},
+		"server misbehaving":    {lookup(&net.DNSError{Err: "server misbehaving", IsTemporary: true}), true},
+		"no such host":          {lookup(&net.DNSError{Err: "no such host", IsNotFound: true}), false},
+		"connection refused":    {dial(net.Dialer{}, "127.0.0.1:1"), false}, // our namespace's
+	} {
+		connections = was.Clone()
+		connections.Proxy, connections.TLSHandshakeTimeout = nil, 10*time.Millisecond
+		connections.DialContext = func(_ context.Context, network, address string) (net.Conn, error) {
+			if address == r.Listener.Addr().String() {
+				return net.Dial(network, address)
+			}
+			return c.dial()
+		}
+		for request, host := range map[string]string{"ping": troubled, "token": r.Listener.Addr().String()} {
+			t.Run(word+" for the "+request, func(t *testing.T) {
+				_, err := pull(t, host+"/app", nil)
+				fails(t, err, nil, troubled, word)
+				if strings.Contains(err.Error(), "tried 6 times") != c.retried {
+					t.Errorf("got %v, want retries: %v", err, c.retried)
+				}
+			})
+		}
 	}
 }
 

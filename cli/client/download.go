@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"agentenv/envd/api"
 	"agentenv/internal/e2b"
 )
 
@@ -116,7 +117,7 @@ func (d download) fetch(guest e2b.User, entry e2b.Entry, staging string) error {
 func (d download) fetchDirectory(guest e2b.User, dir string, u *unpacker) error {
 	ctx, cancel := context.WithCancel(d.ctx)
 	defer cancel()
-	packing, err := guest.Launch(ctx, e2b.Program{Argv: []string{toolsBusybox, "tar", "-c", "-f", "-", "."}, Dir: dir})
+	packing, err := guest.Launch(ctx, e2b.Program{Argv: []string{api.Busybox, "tar", "-c", "-f", "-", "."}, Dir: dir})
 	if err != nil {
 		return err
 	}

@@ -10,12 +10,6 @@ import (
 	"agentenv/internal/ident"
 )
 
-// Every guest has these, whatever its image holds.
-const (
-	toolsBash    = "/run/aenv/tools/bin/bash"
-	toolsBusybox = "/run/aenv/tools/bin/busybox"
-)
-
 // item is the name, in a staging directory, of what is being copied. A copy is
 // made there and moved into place when it is whole.
 const item = "item"

@@ -18,6 +18,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"agentenv/envd/api"
 	"agentenv/internal/e2b"
 )
 
@@ -116,7 +117,7 @@ func (u *upload) look(remote string) (e2b.Entry, error) {
 
 func (u *upload) place(ctx context.Context, mode string) (*e2b.Attached, error) {
 	// With -p, bash takes no options or functions from the template's variables.
-	argv := []string{toolsBash, "-p", "-c", placeScript, "upload", toolsBusybox, path.Join(u.staging, item), u.target, mode}
+	argv := []string{api.Bash, "-p", "-c", placeScript, "upload", api.Busybox, path.Join(u.staging, item), u.target, mode}
 	return u.root.Launch(ctx, e2b.Program{Argv: argv, Dir: "/", Stdin: mode == ""})
 }
 

@@ -5,10 +5,6 @@ import "time"
 // DefaultPath is the PATH of a process that is given none.
 const DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-// ReadyTools is a directory in the guest with stand-ins for the programs that the
-// SDKs' ready commands use, for the end of such a command's PATH.
-const ReadyTools = "/run/aenv/ready"
-
 // EndWithProcessHeader, on a request to start a process, ends the stream when
 // that process exits, even if its children still hold its output.
 const EndWithProcessHeader = "Aenv-End-With-Process"
@@ -32,7 +28,8 @@ const (
 	// RouteExport answers 200 and a tar of the absolute path or glob ?path=, for
 	// RouteCopy in another guest with that path as its Source. Entries are relative
 	// to /, but a glob's matches are gathered in its last plain directory, as Docker
-	// gathers them. It is a 400 if nothing matches, and a later failure cuts the body off.
+	// gathers them. A glob with no match gives an empty tar, and a missing path a 400.
+	// A later failure cuts the body off.
 	RouteExport = "/aenv/export"
 	// RouteUser adds the account ?name=, with a home, unless it exists or is a uid.
 	// The name may have :group after it.
@@ -49,6 +46,7 @@ type Copy struct {
 	// Dest, if relative, starts at the default directory, or else the default user's home.
 	Dest string `json:"dest"`
 	// Owner is user[:group], by name or number. Empty is the default user.
+	// One that is named also gets the tar's directories that exist below Dest.
 	Owner string `json:"owner,omitempty"`
 	// KeepOwner makes an empty Owner mean the numbers in the tar.
 	KeepOwner bool `json:"keepOwner,omitempty"`

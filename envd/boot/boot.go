@@ -28,7 +28,7 @@ import (
 )
 
 // ToolsPath lists the directories that hold the static bash and busybox's applets.
-func ToolsPath() []string { return []string{filepath.Dir(standin.Bash), standin.AppletsDir} }
+func ToolsPath() []string { return []string{filepath.Dir(api.Bash), standin.AppletsDir} }
 
 // Machine is the guest's kernel and disks.
 type Machine struct {
@@ -125,10 +125,10 @@ func (m *Machine) openControls() (err error) {
 }
 
 // supplyStandIns shows this very program as sudo, which so takes no more memory.
-// Its mount is the only one under /run that honours setuid.
+// Its mount is the only one under api.Dir that honours setuid.
 func supplyStandIns() error {
 	return errors.Join(
-		standin.WriteReadyTools(api.ReadyTools, standin.Bash),
+		standin.WriteReadyTools(api.ReadyTools, api.Bash),
 		os.Chmod("/init", os.ModeSetuid|0o755),
 		os.WriteFile(standin.SudoPath, nil, 0o755),
 		bindFile("/init", standin.SudoPath),

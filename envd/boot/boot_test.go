@@ -65,21 +65,6 @@ func TestConfigureNames(t *testing.T) {
 	wantFile(t, etc+"/resolv.conf", "search test\n"+resolver)
 }
 
-func TestCopyDirs(t *testing.T) {
-	t.Chdir(t.TempDir())
-	const mode = os.ModeDir | os.ModeSetgid | 0o775
-	check(t, os.MkdirAll("from/a/b", 0o755), os.Chown("from/a/b", 7, 8), os.Chmod("from/a/b", mode), os.WriteFile("from/a/pid", nil, 0o644),
-		os.Mkdir("to", 0o755), copyDirs("from", "to"), copyDirs("absent", "to"))
-	info, err := os.Stat("to/a/b")
-	check(t, err)
-	if stat := info.Sys().(*syscall.Stat_t); info.Mode() != mode || stat.Uid != 7 || stat.Gid != 8 {
-		t.Errorf("the copy is %v %d:%d", info.Mode(), stat.Uid, stat.Gid)
-	}
-	if _, err := os.Stat("to/a/pid"); err == nil {
-		t.Error("a file was copied")
-	}
-}
-
 func TestQuietCollectorFollowsTheHeap(t *testing.T) {
 	QuietCollector()
 	// A limit of -1 reads the limit without changing it.

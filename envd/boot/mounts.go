@@ -39,13 +39,13 @@ func mountKernelFilesystems() error {
 		{"devtmpfs", "/dev", unix.MS_NOSUID, "mode=0755"},
 		{"devpts", "/dev/pts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666"},
 		{"tmpfs", "/dev/shm", data, "mode=1777"},
-		{"tmpfs", "/run", data, "mode=0755"},
+		{"tmpfs", api.Dir, data, "mode=0755"},
 	} {
 		if err := mount(m.fstype, m.target, m.fstype, m.flags, m.options); err != nil {
 			return err
 		}
 	}
-	return sharedDir("/run/lock")
+	return nil
 }
 
 // sharedDir makes a directory that every user may write to, unless it exists.
@@ -114,20 +114,19 @@ func (m *Machine) attachDisks() error {
 }
 
 func mountTools(disk string) error {
-	if err := mount(disk, standin.ToolsDir, "ext4", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV, ""); err != nil {
+	if err := mount(disk, api.ToolsDir, "ext4", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV, ""); err != nil {
 		return err
 	}
-	busybox := filepath.Join(standin.ToolsDir, api.ToolsBin, "busybox")
 	if err := os.Mkdir(standin.AppletsDir, 0o755); err != nil {
 		return err
 	}
-	if out, err := exec.Command(busybox, "--install", "-s", standin.AppletsDir).CombinedOutput(); err != nil {
+	if out, err := exec.Command(api.Busybox, "--install", "-s", standin.AppletsDir).CombinedOutput(); err != nil {
 		log.Printf("link busybox's applets: %v: %s", err, out)
 	}
 	// modprobe looks only in /lib/modules. With the tools drive as its root,
 	// the kernel gets its modules whatever the image holds.
-	const helper = "/run/aenv/modprobe"
-	script := fmt.Sprintf("#!%s sh\nexec %[1]s chroot %s /%s/modprobe \"$@\"\n", busybox, standin.ToolsDir, api.ToolsBin)
+	const helper = api.Dir + "/modprobe"
+	script := fmt.Sprintf("#!%s sh\nexec %[1]s chroot %s /%s/modprobe \"$@\"\n", api.Busybox, api.ToolsDir, api.ToolsBin)
 	if err := os.WriteFile(helper, []byte(script), 0o755); err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 )
 
 // namesDir holds the files that are shown in place of the image's.
-const namesDir = "/run/aenv/etc"
+const namesDir = api.Dir + "/etc"
 
 // configureNames makes name resolution work, and keeps the files that it shows
 // in place of etc's in shown. It writes nothing to a disk that has been through it before.

@@ -7,12 +7,10 @@ import (
 	"log"
 	"os"
 	"path/filepath"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"agentenv/envd/api"
-	"agentenv/envd/standin"
 )
 
 const newRoot = "/disk"
@@ -29,7 +27,6 @@ func (m *Machine) MountRoot() error {
 		return err
 	}
 	m.root.entered = true
-	warn(copyDirs(newRoot+"/run", "/run"))
 	if m.root.err = switchRoot(); m.root.err != nil {
 		return m.root.err
 	}
@@ -48,7 +45,7 @@ func warn(err error) {
 // moved by descriptor, afterwards, so that the image's symlinks resolve in the image.
 func switchRoot() error {
 	var trees []*os.File
-	for _, dir := range []string{"/proc", "/sys", "/dev", "/run"} {
+	for _, dir := range []string{"/proc", "/sys", "/dev"} {
 		tree, err := os.Open(dir)
 		if err != nil {
 			return err
@@ -77,31 +74,6 @@ func switchRoot() error {
 	return nil
 }
 
-// copyDirs repeats the directories under from, with their owners and modes,
-// under to. Container images count on those in /run, which a tmpfs hides.
-func copyDirs(from, to string) error {
-	return filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
-		if errors.Is(err, fs.ErrNotExist) {
-			return nil
-		}
-		if err != nil || path == from || !entry.IsDir() {
-			return err
-		}
-		info, err := entry.Info()
-		if err != nil {
-			return err
-		}
-		target := to + path[len(from):]
-		if err := os.Mkdir(target, 0o700); errors.Is(err, fs.ErrExist) {
-			return fs.SkipDir
-		} else if err != nil {
-			return err
-		}
-		stat := info.Sys().(*syscall.Stat_t)
-		return errors.Join(os.Chown(target, int(stat.Uid), int(stat.Gid)), os.Chmod(target, info.Mode()))
-	})
-}
-
 // showModules puts the tools drive's modules where the image's own modprobe
 // looks. A disk with no /lib is left alone: a layer may yet make that a symlink.
 func showModules() error {
@@ -113,5 +85,5 @@ func showModules() error {
 		return os.NewSyscallError("uname", err)
 	}
 	release := unix.ByteSliceToString(uts.Release[:])
-	return mount(filepath.Join(standin.ToolsDir, api.ToolsModules, release), "/lib/modules/"+release, "", unix.MS_BIND, "")
+	return mount(filepath.Join(api.ToolsDir, api.ToolsModules, release), "/lib/modules/"+release, "", unix.MS_BIND, "")
 }

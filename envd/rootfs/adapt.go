@@ -74,8 +74,8 @@ func addAccounts() error {
 // that installing that replaces it.
 func addPrograms() error {
 	for _, program := range []struct{ path, standIn string }{
-		{"/bin/bash", standin.Bash},
-		{"/bin/sh", standin.Bash},
+		{"/bin/bash", api.Bash},
+		{"/bin/sh", api.Bash},
 		{"/usr/bin/env", standin.AppletsDir + "/env"},
 		{"/usr/bin/sudo", standin.SudoPath},
 	} {

@@ -7,6 +7,7 @@ import (
 
 	"connectrpc.com/connect"
 
+	"agentenv/envd/api"
 	"agentenv/envd/standin"
 )
 
@@ -38,7 +39,7 @@ func TestAdaptScratch(t *testing.T) {
 	}
 	tree := d.tree()
 	equal(t, tree["bin/bash"]+tree["bin/sh"]+tree["usr/bin/env"]+tree["usr/bin/sudo"],
-		">/run/aenv/tools/bin/bash>/run/aenv/tools/bin/bash>/run/aenv/bin/env>/run/aenv/sudo")
+		">/dev/.aenv/tools/bin/bash>/dev/.aenv/tools/bin/bash>/dev/.aenv/bin/env>/dev/.aenv/sudo")
 	equal(t, tree["etc/shadow"], "")
 }
 
@@ -64,7 +65,7 @@ func TestAdaptKeepsTheImagesUser(t *testing.T) {
 	d := adapted(t, append(entries("bin>usr/bin"), file("etc/passwd", passwd, 0o644))...)
 	equal(t, d.read("etc/passwd"), passwd)
 	equal(t, d.access("home/mine"), "755 5:6")
-	equal(t, d.tree()["usr/bin/bash"], ">"+standin.Bash)
+	equal(t, d.tree()["usr/bin/bash"], ">"+api.Bash)
 }
 
 func TestAddUser(t *testing.T) {

@@ -21,20 +21,22 @@ type Copy struct {
 	// Owner gets the directories that are made on the way and, unless KeepOwner is set, the entries.
 	Owner     Owner
 	KeepOwner bool
+	// OwnExisting gives Owner the tar's directories that already exist below Dest, too.
+	OwnExisting bool
 	// Mode, if set, replaces the entries' own.
 	Mode *uint32
 }
 
 // Copy does step with an uncompressed tar. A directory's contents merge into the
 // destination, and a glob's matches keep their paths below its last plain
-// directory. Directories that exist keep their owners and modes.
+// directory. A glob's tar may be empty. Directories that exist keep their modes.
 func (d Disk) Copy(step Copy, context io.Reader) error {
 	step.Source, step.Dest = path.Join("/", step.Source), path.Clean(step.Dest)
 	c := &copier{unpacker: newUnpacker(d, context), Copy: step}
 	return d.enter(func() error {
 		c.IntoDir = c.IntoDir || leadsToDir(c.Dest)
 		c.destExisted = exists(c.Dest)
-		if err := c.each(c.add); err != nil || c.copied > 0 {
+		if err := c.each(c.add); err != nil || c.copied > 0 || c.base == "" && isGlob(c.Source) {
 			return err
 		}
 		return invalid("no file matches %q", strings.TrimPrefix(c.Source, "/"))
@@ -45,7 +47,7 @@ type copier struct {
 	*unpacker
 	Copy
 	destExisted bool
-	// base is the part of an entry's name that Dest replaces.
+	// base is the part of an entry's name that Dest replaces. The first entry sets it.
 	base string
 	// lone is the entry that became Dest itself, as the only file so far.
 	lone   string
@@ -110,11 +112,14 @@ func (c *copier) put(target string, h *tar.Header) error {
 	if err != nil {
 		return err
 	}
+	isDest := target == c.Dest
 	target = path.Join(dir, path.Base(target))
 	switch st, err := lstat(target); {
 	case errors.Is(err, fs.ErrNotExist):
 	case err != nil:
 		return err
+	case h.Typeflag == tar.TypeDir && isDir(&st) && c.OwnExisting && !isDest:
+		return os.Lchown(target, c.Owner.UID, c.Owner.GID)
 	case h.Typeflag == tar.TypeDir:
 		_, err := makeDirs(target, c.Owner) // it may be a link to one
 		return err

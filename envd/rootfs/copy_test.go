@@ -48,6 +48,8 @@ func TestCopyPlacesFiles(t *testing.T) {
 func TestCopyRefusals(t *testing.T) {
 	for _, c := range []struct{ disk, context, source, dest, want string }{
 		{"", "other", "s", "/p", `no file matches "s"`},
+		{"", "other", "s/*", "/p", `no file matches "s/*"`},
+		{"", "", "s", "/p", `no file matches "s"`},
 		{"p", "a b", "*", "/p", "several files match, and /p is not a directory"},
 		{"p", "s/ s/f", "s", "/p", "enter /p: not a directory"},
 		{"p", "f", "f", "/p/", "enter /p: not a directory"},
@@ -76,6 +78,19 @@ func TestCopySetsOwnersAndModes(t *testing.T) {
 	equal(t, d.stat("p/etc").Mtim.Nano() > epoch.UnixNano(), true)
 }
 
+func TestANamedOwnerGetsDirectoriesThatExist(t *testing.T) {
+	d := newDisk(t, entries("p/a/b/ p/a/old p/other/ p/l>/elsewhere elsewhere/")...)
+	step := copyStep("s", "/p")
+	step.OwnExisting = true
+	check(t, d.Copy(step, archive(t, entries("s/ s/a/ s/a/b/ s/l/ s/l/f")...)))
+	for name, want := range map[string]string{
+		"p": "755 0:0", "p/a": "755 7:8", "p/a/b": "755 7:8", "p/a/old": "644 0:0", "p/other": "755 0:0",
+		"elsewhere": "755 0:0", "elsewhere/f": "644 7:8",
+	} {
+		equal(t, name+" "+d.access(name), name+" "+want)
+	}
+}
+
 func TestCopyAndExportSeeBeneathMounts(t *testing.T) {
 	d := newDisk(t, entries("hostname=theirs")...)
 	shown := t.TempDir() + "/shown"
@@ -100,6 +115,9 @@ func TestExportFeedsCopy(t *testing.T) {
 	equal(t, carry("/link/", "/p").listing(), "p/ p/f=2 p/g=2 p/l>f")
 	equal(t, carry("/link/g", "/p").listing(), "p=2")
 	equal(t, carry("/gone", "/p").listing(), "p>absent")
+	for _, unmatched := range []string{"/out/*.a", "/out/?.a", "/out/a.s[x]", "/absent/*"} {
+		equal(t, carry(unmatched, "/p").listing(), "")
+	}
 
 	all := carry("/", "/")
 	equal(t, all.listing(), strings.Replace(from.listing(), "lost+found/ ", "", 1))
@@ -108,7 +126,8 @@ func TestExportFeedsCopy(t *testing.T) {
 	equal(t, all.stat("out/d/g").Nlink, 2)
 
 	var exported bytes.Buffer
-	refused(t, from.Export("/out/*.a", &exported), connect.CodeInvalidArgument, `no file matches "/out/*.a"`)
+	refused(t, from.Export("/out/a.a", &exported), connect.CodeInvalidArgument, `no file matches "/out/a.a"`)
+	refused(t, from.Export(`/out/\*.a`, &exported), connect.CodeInvalidArgument, "no file matches")
 	refused(t, from.Export("/out/[", &exported), connect.CodeInvalidArgument, "syntax error")
 	equal(t, exported.Len(), 0)
 }

@@ -15,8 +15,8 @@ import (
 
 // Export writes a tar of what the absolute path or glob matches, named from the
 // root so that Copy does with it what Docker would: a match that is a link is
-// followed, and a glob's matches are gathered in its last plain directory. If
-// nothing matches, nothing is written.
+// followed, and a glob's matches are gathered in its last plain directory. A glob
+// may match nothing. If a path is missing, nothing is written.
 func (d Disk) Export(pattern string, to io.Writer) error {
 	pattern = path.Clean(pattern)
 	out := bufio.NewWriterSize(to, 256<<10)
@@ -43,10 +43,23 @@ func match(pattern string) ([]string, error) {
 	switch {
 	case err != nil:
 		return nil, invalid("%q: %w", pattern, err)
-	case len(matches) == 0:
+	case len(matches) == 0 && !isGlob(pattern):
 		return nil, invalid("no file matches %q", pattern)
 	}
 	return matches, nil
+}
+
+// isGlob reports whether Docker takes source for a pattern.
+func isGlob(source string) bool {
+	for i := 0; i < len(source); i++ {
+		switch source[i] {
+		case '\\':
+			i++
+		case '*', '?', '[':
+			return true
+		}
+	}
+	return false
 }
 
 type exporter struct {

@@ -14,13 +14,10 @@ import (
 
 // Converted disks hold links to these paths, so they never change.
 const (
-	// ToolsDir is where the tools drive is mounted.
-	ToolsDir = "/run/aenv/tools"
-	Bash     = ToolsDir + "/" + api.ToolsBin + "/bash"
 	// AppletsDir holds a link to busybox for each of its commands.
-	AppletsDir = "/run/aenv/bin"
+	AppletsDir = api.Dir + "/bin"
 	// SudoPath is envd itself, setuid. Under this name it runs Sudo.
-	SudoPath = "/run/aenv/sudo"
+	SudoPath = api.Dir + "/sudo"
 )
 
 // The /etc/profile of Debian and Alpine replaces PATH, and then runs PathScript,

@@ -21,16 +21,16 @@ func TestDiskAlone(t *testing.T) {
 	s := newServer(t)
 	b := s.create(object{"envVars": object{"KEPT": "yes"}})
 	b.startSleeper()
-	const report = "echo $(cat note) $KEPT $USER " + running
+	const report = "echo $(cat note /run/kept) $KEPT $USER " + running
 	const bootID = "cat /proc/sys/kernel/random/boot_id"
-	boot := b.run("echo one >note; " + bootID)
+	boot := b.run("echo one >note; sudo chown -R user /run && rm -rf /run/* && echo run >/var/run/kept; " + bootID)
 
 	var disk struct{ SnapshotID string }
 	s.call("POST", b.Path()+"/snapshots", object{"memory": false}, &disk)
-	equal(t, b.run("echo two >>note; "+report), "one two yes user 1")
+	equal(t, b.run("echo two >>note; "+report), "one two run yes user 1")
 	b.pause() // over a disk that was cut without the memory
 	b.post("/connect", object{"memory": false, "timeout": lifetime})
-	equal(t, b.run("echo three >>note; "+report), "one two three yes user 0")
+	equal(t, b.run("echo three >>note; "+report), "one two three run yes user 0")
 	equal(t, b.run(bootID) == boot, false)
 
 	b.startSleeper()
@@ -38,9 +38,9 @@ func TestDiskAlone(t *testing.T) {
 	equal(t, b.pauseMode(), "filesystem")
 	s.restart()
 	b.resume()
-	equal(t, b.run(report), "one two three yes user 0")
+	equal(t, b.run(report), "one two three run yes user 0")
 	b.kill()
-	equal(t, s.create(object{"templateID": disk.SnapshotID}).run(report), "one yes user 0")
+	equal(t, s.create(object{"templateID": disk.SnapshotID}).run(report), "one run yes user 0")
 }
 
 func TestAnotherShapeKeepsOnlyTheDisk(t *testing.T) {

@@ -30,7 +30,7 @@ def base_template():
     run("for p in bash python python3 git curl ss pgrep; do type $p || exit; done")
     assert run("tput -T xterm-256color colors; locale charmap") == "256\nUTF-8\n"
     assert run("printenv TEXT") == text + "\n"
-    run("sudo /run/aenv/tools/bin/modprobe overlay && grep overlay /proc/filesystems")
+    run("sudo /dev/.aenv/tools/bin/modprobe overlay && grep overlay /proc/filesystems")
 
 
 def processes():
