@@ -64,7 +64,8 @@ with ThreadPoolExecutor() as pool:
     (first, first_log), (second, second_log) = pool.map(lambda _: build(app(), "app"), range(2))
 assert first.template_id == second.template_id and first.build_id != second.build_id
 assert (first_log + second_log).count("said") == 1, first_log + second_log
-report = 'echo "$USER $PWD $WHERE $TEXT"; cat sub/*; stat -c %U sub; kill -0 $(cat /tmp/pid) && cat stamp'
+report = """echo "$USER $PWD $WHERE $TEXT"; cat sub/*; stat -c %U sub
+kill -0 $(cat /tmp/pid) && cat stamp"""
 *facts, stamp = run(f"app:{first.build_id}", report).split("\n")
 assert facts == [
     r"builder /srv/app /home/user/app it's C:\dir $(date) $5",
