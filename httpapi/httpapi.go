@@ -14,7 +14,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net/url"
-	"syscall"
 
 	"github.com/fasthttp/router"
 	"github.com/valyala/fasthttp"
@@ -142,7 +141,6 @@ var statuses = []struct {
 	// Not 401, which the SDKs would blame on the API key.
 	{image.ErrDenied, fasthttp.StatusForbidden},
 	{errGone, fasthttp.StatusServiceUnavailable},
-	{syscall.ENOSPC, fasthttp.StatusInsufficientStorage},
 }
 
 func describe(c *fasthttp.RequestCtx, err error) *apiError {
