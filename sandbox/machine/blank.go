@@ -127,13 +127,13 @@ func (r *Runtime) Unmounted(ctx context.Context, disk *snapshot.Snapshot, identi
 		return nil, err
 	}
 	defer blank.Release()
-	from := blank.Manifest
-	from.ID, from.Disk, from.DiskMB = disk.ID, disk.Disk, disk.DiskMB
-	m := r.newMachine(from, blank, disk)
-	m.unmounted = true
 	defaults := disk.Defaults.With(defaultsOf(identity))
 	identity.EnvVars, identity.DefaultUser, identity.DefaultWorkdir = defaults.Env, defaults.User, defaults.Workdir
-	return r.restore(ctx, blank, m, identity, true)
+	m, err := r.restore(ctx, blank, disk, identity, true)
+	if err == nil {
+		m.unmounted = true
+	}
+	return m, err
 }
 
 func (r *Runtime) startFromDisk(ctx context.Context, disk *snapshot.Snapshot, identity api.Init) (*Machine, error) {

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"runtime"
 	"sync"
@@ -81,11 +82,11 @@ func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity
 	if snap.DiskOnly() {
 		return r.startFromDisk(ctx, snap, identity)
 	}
-	return r.restore(ctx, snap, r.newMachine(snap.Manifest, snap), identity, popular)
+	return r.restore(ctx, snap, snap, identity, popular)
 }
 
-// restore starts m with the VMM's state in snap.
-func (r *Runtime) restore(ctx context.Context, snap *snapshot.Snapshot, m *Machine, identity api.Init, popular bool) (*Machine, error) {
+// restore starts a machine with snap's memory and VMM state, and disk's disk.
+func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
 	select {
 	case r.starting <- struct{}{}:
 	case <-ctx.Done():
@@ -102,14 +103,32 @@ func (r *Runtime) restore(ctx context.Context, snap *snapshot.Snapshot, m *Machi
 	if err != nil {
 		return nil, err
 	}
-	err = m.start(popular, func(d vmm.Driver, spec vmm.Spec) (vmm.VM, error) { return d.Restore(ctx, spec, saved) })
+	from := snap.Manifest
+	from.ID, from.Disk, from.DiskMB = disk.ID, disk.Disk, disk.DiskMB
+	// A snapshot never changes and no one has used the machine yet, so a second try
+	// loses nothing. An emulated guest with several CPUs now and then panics as it wakes.
+	for retry := true; ; retry = false {
+		m := r.newMachine(from, snap, disk)
+		err := m.wake(ctx, saved, identity, popular)
+		if err == nil {
+			return m, nil
+		}
+		if !retry || ctx.Err() != nil {
+			return nil, err
+		}
+		slog.Warn("a restore failed, and is tried once more", "snapshot", snap.ID, "error", err)
+	}
+}
+
+func (m *Machine) wake(ctx context.Context, saved vmm.Saved, identity api.Init, popular bool) error {
+	err := m.start(popular, func(d vmm.Driver, spec vmm.Spec) (vmm.VM, error) { return d.Restore(ctx, spec, saved) })
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := m.Init(ctx, identity); err != nil {
-		return nil, m.abandon(fmt.Errorf("%w: %w", errNoAnswer, err))
+		return m.abandon(fmt.Errorf("%w: %w", errNoAnswer, err))
 	}
-	return m, nil
+	return nil
 }
 
 // newMachine prepares a machine on from's layers, which origins hold.

@@ -76,6 +76,33 @@ func TestFailedCaptureUndoesItself(t *testing.T) {
 	b.recall("first", "second", "third")
 }
 
+func TestARestoreThatDiesIsTriedAgain(t *testing.T) {
+	slowInLab(t)
+	s := newServer(t)
+	// A kill may come only after the guest has answered, and then it takes another round.
+	eventually(t, func() error {
+		earlier := map[int]bool{}
+		for _, p := range vmms(t) {
+			earlier[p.pid] = true
+		}
+		created := make(chan error, 1)
+		go func() { created <- s.try("POST", "/sandboxes", object{"templateID": "base", "timeout": lifetime}) }()
+		for killed := false; !killed && len(created) == 0; {
+			for _, p := range vmms(t) {
+				killed = killed || !earlier[p.pid] && syscall.Kill(p.pid, syscall.SIGKILL) == nil
+			}
+		}
+		must(t, <-created)
+		if !strings.Contains(s.read("server.log"), "tried once more") {
+			return errors.New("no VMM was killed in time")
+		}
+		return nil
+	})
+	newest := box{s: s}
+	s.call("GET", "/sandboxes/"+s.list("state=running")[0], nil, &newest.Sandbox)
+	equal(t, newest.run("echo alive"), "alive")
+}
+
 func TestDurability(t *testing.T) {
 	slowInLab(t)
 	s := newServer(t)
