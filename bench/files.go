@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"context"
 	"errors"
 	"io"
 	"os"
@@ -13,12 +14,12 @@ import (
 func flatten(r *repo.Repo, names []string, size int64, path string) error {
 	layers := make([]layer.Layer, len(names))
 	for i, name := range names {
-		object, err := r.Get(repo.Layers, name)
+		ctx := context.Background()
+		object, err := r.Stat(ctx, repo.Layers, name)
 		if err != nil {
 			return err
 		}
-		defer object.Close()
-		if layers[i], err = layer.Open(object, object.Size); err != nil {
+		if layers[i], err = layer.Open(r.Reader(ctx, repo.Layers, name), object.Size); err != nil {
 			return err
 		}
 	}

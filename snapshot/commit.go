@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 
 	"agentenv/internal/fsutil"
 	"agentenv/repo"
+	"agentenv/storage"
 )
 
 // The wait between attempts at a commit doubles from the first to the second.
@@ -46,7 +48,7 @@ func (s *Store) commitUntilDone(snap *Snapshot) error {
 
 func (s *Store) commit(snap *Snapshot) (err error) {
 	doc := s.document(snap.Manifest)
-	doc.Node, doc.Layers = snap.node, map[string]repo.Info{}
+	doc.Node, doc.Layers = snap.node, map[string]storage.Stored{}
 	for _, name := range snap.layers() {
 		info, err := s.commitLayer(snap, name)
 		if errors.Is(err, errAbandoned) {
@@ -59,7 +61,7 @@ func (s *Store) commit(snap *Snapshot) (err error) {
 	}
 	if !snap.DiskOnly() {
 		// Only this goroutine changes snap.state.
-		if doc.State, err = s.repo.Put(repo.States, snap.ID, fsutil.Bytes(snap.state)); err != nil {
+		if doc.State, err = s.repo.Put(context.Background(), repo.States, snap.ID, fsutil.Bytes(snap.state)); err != nil {
 			return err
 		}
 	}
@@ -67,7 +69,7 @@ func (s *Store) commit(snap *Snapshot) (err error) {
 	if err != nil {
 		return err
 	}
-	if _, err := s.repo.Put(repo.Manifests, manifestName(snap.ID), fsutil.Bytes(data)); err != nil {
+	if _, err := s.repo.Put(context.Background(), repo.Manifests, manifestName(snap.ID), fsutil.Bytes(data)); err != nil {
 		return err
 	}
 	if err := fsutil.Remove(s.stagedPath(snap.ID)); err != nil {
@@ -83,28 +85,30 @@ func (s *Store) commit(snap *Snapshot) (err error) {
 // errAbandoned means that nothing but its commit holds a snapshot.
 var errAbandoned = errors.New("the snapshot is no longer wanted")
 
-func (s *Store) commitLayer(snap *Snapshot, name string) (repo.Info, error) {
+func (s *Store) commitLayer(snap *Snapshot, name string) (storage.Stored, error) {
 	s.mu.Lock()
 	l := s.layers[name]
 	s.mu.Unlock()
 	l.commit.Lock()
 	defer l.commit.Unlock()
-	if l.info != (repo.Info{}) {
+	if l.info != (storage.Stored{}) {
 		return l.info, nil
 	}
 	s.packers <- struct{}{}
 	defer func() { <-s.packers }()
 	if s.abandon(snap) {
-		return repo.Info{}, errAbandoned
+		return storage.Stored{}, errAbandoned
 	}
 	done, err := s.backend.Commit(name)
 	if err != nil {
-		return repo.Info{}, err
+		return storage.Stored{}, err
 	}
 	if done.Missing {
-		return repo.Info{}, fmt.Errorf("layer %s is missing: %w", name, ErrLost)
+		return storage.Stored{}, fmt.Errorf("layer %s is missing: %w", name, ErrLost)
 	}
-	l.info = done.Info
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l.info = done.Stored
 	return l.info, nil
 }
 

@@ -83,7 +83,7 @@ func TestDerivedLayersAreSharedWhileInUse(t *testing.T) {
 	must(t, errors.Join(shelf.Remove("old"), shelf.Remove("new")))
 	n.wantRuns(2, "a", "b").Release()
 	must(t, n.Close())
-	if manifests, _ := n.repo.List(repo.Manifests); len(n.layers.durable) > 0 || len(manifests) > 0 {
+	if manifests, _ := Names(n.repo, repo.Manifests); len(n.layers.durable) > 0 || len(manifests) > 0 {
 		t.Fatalf("%v and %v are left", n.layers.durable, manifests)
 	}
 }

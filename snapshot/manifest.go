@@ -8,6 +8,7 @@ import (
 
 	"agentenv/internal/ident"
 	"agentenv/repo"
+	"agentenv/storage"
 	"agentenv/vmm"
 )
 
@@ -85,8 +86,8 @@ type document struct {
 	Origins map[string]origin `json:"origins,omitempty"`
 
 	// In the repository only.
-	State  repo.Info            `json:"state,omitzero"`
-	Layers map[string]repo.Info `json:"layers,omitempty"`
+	State  repo.Info                 `json:"state,omitzero"`
+	Layers map[string]storage.Stored `json:"layers,omitempty"`
 
 	// In staging only.
 	StagedState []byte `json:"stagedState,omitempty"`

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"log/slog"
@@ -38,13 +39,13 @@ type shelved[T any] struct {
 // OpenShelf loads the entries of a kind, and holds their snapshots.
 func OpenShelf[T any](s *Store, kind repo.Kind) (*Shelf[T], error) {
 	shelf := &Shelf[T]{repo: s.repo, kind: kind, entries: map[string]shelved[T]{}}
-	names, err := s.repo.List(kind)
+	names, err := Names(s.repo, kind)
 	if err != nil {
 		return nil, err
 	}
 	for _, name := range names {
 		var entry shelved[T]
-		data, err := s.repo.Read(kind, name)
+		data, err := s.repo.Read(context.Background(), kind, name)
 		if err == nil {
 			err = format.Decode(data, shelfVersion, &entry)
 		}
@@ -53,7 +54,7 @@ func OpenShelf[T any](s *Store, kind repo.Kind) (*Shelf[T], error) {
 		}
 		if entry.held, err = s.Get(entry.Snapshot); err != nil {
 			slog.Warn("a snapshot is missing from the repository, and will be made again", "kind", kind, "key", entry.Key)
-			if err := s.repo.Delete(kind, name); err != nil {
+			if err := s.repo.Delete(context.Background(), kind, name); err != nil {
 				return nil, err
 			}
 			continue
@@ -96,7 +97,7 @@ func (s *Shelf[T]) Put(key string, snap *Snapshot, label T) error {
 	}
 	s.change.Lock()
 	defer s.change.Unlock()
-	if _, err := s.repo.Put(s.kind, entryName(key), fsutil.Bytes(data)); err != nil {
+	if _, err := s.repo.Put(context.Background(), s.kind, entryName(key), fsutil.Bytes(data)); err != nil {
 		return err
 	}
 	entry.held = snap.Hold()
@@ -111,7 +112,7 @@ func (s *Shelf[T]) Put(key string, snap *Snapshot, label T) error {
 func (s *Shelf[T]) Remove(key string) error {
 	s.change.Lock()
 	defer s.change.Unlock()
-	if err := s.repo.Delete(s.kind, entryName(key)); err != nil {
+	if err := s.repo.Delete(context.Background(), s.kind, entryName(key)); err != nil {
 		return err
 	}
 	s.mu.Lock()

@@ -125,7 +125,7 @@ func (s *Snapshot) Saved() (vmm.Saved, error) {
 	s.store.mu.Unlock()
 	if state == nil {
 		var err error
-		if state, err = s.store.repo.Read(repo.States, s.ID); err != nil {
+		if state, err = s.store.repo.Read(context.Background(), repo.States, s.ID); err != nil {
 			return vmm.Saved{}, fmt.Errorf("read the VMM state of snapshot %s: %w", s.ID, err)
 		}
 		if got, err := repo.Measure(fsutil.Bytes(state)); err != nil || got != want {

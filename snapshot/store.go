@@ -61,7 +61,7 @@ type layerRecord struct {
 	origin origin
 
 	commit sync.Mutex
-	info   repo.Info // zero until it is durable
+	info   storage.Stored // zero until it is durable
 }
 
 // Open loads the snapshots in the repository and in staging. It changes nothing until Sweep.
@@ -82,12 +82,12 @@ func manifestName(id string) string { return id + ".json" }
 func (s *Store) stagedPath(id string) string { return filepath.Join(s.staged, manifestName(id)) }
 
 func (s *Store) loadCommitted() error {
-	names, err := s.repo.List(repo.Manifests)
+	names, err := Names(s.repo, repo.Manifests)
 	if err != nil {
 		return err
 	}
 	for _, name := range names {
-		data, err := s.repo.Read(repo.Manifests, name)
+		data, err := s.repo.Read(context.Background(), repo.Manifests, name)
 		if err := s.load(name, data, err, false); err != nil {
 			// Going on without it would have Sweep delete its layers.
 			return fmt.Errorf("cannot read %s/%s in the repository: %w", repo.Manifests, name, err)
@@ -173,6 +173,26 @@ func (s *Store) Get(id string) (*Snapshot, error) {
 	return snap, nil
 }
 
+// Describe gives what is known of layers that the caller holds.
+func (s *Store) Describe(names []string) []storage.Layer {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	layers := make([]storage.Layer, len(names))
+	for i, name := range names {
+		layers[i] = storage.Layer{Name: name, Stored: s.layers[name].info}
+	}
+	return layers
+}
+
+// Names lists the objects of a kind.
+func Names(r *repo.Repo, kind repo.Kind) (names []string, err error) {
+	entries, err := r.List(context.Background(), kind, "")
+	for _, e := range entries {
+		names = append(names, e.Name)
+	}
+	return names, err
+}
+
 // Empty reports whether there is no snapshot at all.
 func (s *Store) Empty() bool {
 	s.mu.Lock()
@@ -238,7 +258,7 @@ func (s *Store) Sweep() error {
 	if err != nil {
 		return err
 	}
-	states, err := s.repo.List(repo.States)
+	states, err := Names(s.repo, repo.States)
 	if err != nil {
 		return err
 	}
@@ -260,7 +280,7 @@ func (s *Store) Sweep() error {
 		err = errors.Join(err, s.backend.Drop(name))
 	}
 	for _, id := range states {
-		err = errors.Join(err, s.repo.Delete(repo.States, id))
+		err = errors.Join(err, s.repo.Delete(context.Background(), repo.States, id))
 	}
 	return err
 }
@@ -287,10 +307,10 @@ func (s *Store) discardLocked(snap *Snapshot) {
 // remove deletes the manifest first, so that none ever names a missing part.
 func (s *Store) remove(snap *Snapshot, layers []string) (err error) {
 	if id := snap.ID; !snap.transient {
-		if err := errors.Join(fsutil.Remove(s.stagedPath(id)), s.repo.Delete(repo.Manifests, manifestName(id))); err != nil {
+		if err := errors.Join(fsutil.Remove(s.stagedPath(id)), s.repo.Delete(context.Background(), repo.Manifests, manifestName(id))); err != nil {
 			return err
 		}
-		err = s.repo.Delete(repo.States, id)
+		err = s.repo.Delete(context.Background(), repo.States, id)
 	}
 	for _, name := range layers {
 		err = errors.Join(err, s.backend.Drop(name))

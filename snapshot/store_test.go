@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -35,7 +36,7 @@ func (l *layers) Commit(name string) (storage.Committed, error) {
 		return storage.Committed{Missing: true}, nil
 	}
 	l.durable[name] = true
-	return storage.Committed{Info: repo.Info{SHA256: name, Size: 1}}, nil
+	return storage.Committed{Stored: storage.Stored{Info: repo.Info{SHA256: name, Size: 1}}}, nil
 }
 
 func (l *layers) Drop(name string) error {
@@ -59,7 +60,7 @@ type node struct {
 }
 
 func newNode(t *testing.T) *node {
-	r, err := repo.Open(t.TempDir())
+	r, err := repo.Open(t.Context(), repo.Config{Dir: t.TempDir()})
 	must(t, err)
 	n := &node{t: t, layers: &layers{durable: map[string]bool{}}}
 	n.cfg = Config{Repo: r, Layers: n.layers, Staged: t.TempDir(), Node: "here"}
@@ -132,8 +133,8 @@ func TestStoreKeepsExactlyWhatIsHeld(t *testing.T) {
 				want[name] = true
 			}
 		}
-		manifests, _ := n.repo.List(repo.Manifests)
-		states, _ := n.repo.List(repo.States)
+		manifests, _ := Names(n.repo, repo.Manifests)
+		states, _ := Names(n.repo, repo.States)
 		if !maps.Equal(n.layers.durable, want) || len(manifests) != len(held) || len(states) != len(held) {
 			t.Fatalf("seed %d: %d held, with layers %v, but there are %v, %v and %v", seed, len(held), want, n.layers.durable, manifests, states)
 		}
@@ -147,7 +148,7 @@ func TestMissingLayerIsALoss(t *testing.T) {
 	if err := snap.Durability.Wait(t.Context()); !errors.Is(err, ErrLost) || snap.Durability.Durable() {
 		t.Fatalf("got %v, want a loss", err)
 	}
-	if manifests, _ := n.repo.List(repo.Manifests); len(manifests) > 0 {
+	if manifests, _ := Names(n.repo, repo.Manifests); len(manifests) > 0 {
 		t.Fatalf("%v names a layer that is not there", manifests)
 	}
 }
@@ -156,7 +157,7 @@ func TestDamagedStateIsRefused(t *testing.T) {
 	n := newNode(t)
 	snap := n.add("a", nil)
 	must(t, n.Close())
-	_, err := n.repo.Put(repo.States, "a", fsutil.Bytes([]byte("b")))
+	_, err := n.repo.Put(context.Background(), repo.States, "a", fsutil.Bytes([]byte("b")))
 	must(t, err)
 	if _, err := snap.Saved(); err == nil || !strings.Contains(err.Error(), "checksum") {
 		t.Fatalf("got %v", err)
@@ -183,7 +184,7 @@ func TestUnreadableManifestStopsTheStart(t *testing.T) {
 		`{"version":1,"id":"b"}`: `describes snapshot "b"`,
 	} {
 		n := newNode(t)
-		_, err := n.repo.Put(repo.Manifests, "a.json", fsutil.Bytes([]byte(content)))
+		_, err := n.repo.Put(context.Background(), repo.Manifests, "a.json", fsutil.Bytes([]byte(content)))
 		must(t, err)
 		if _, err := Open(n.cfg); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "a.json") {
 			t.Errorf("%s: got %v, want %q and the file's name", content, err, want)

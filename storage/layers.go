@@ -19,8 +19,10 @@ import (
 
 // layerTable opens each layer once, wherever it is, for all who read it.
 type layerTable struct {
-	dirs Dirs
-	repo *repo.Repo
+	ctx    context.Context
+	dirs   Dirs
+	repo   *repo.Repo
+	packed *packedLayers
 
 	mu      sync.Mutex
 	entries map[string]*layerEntry
@@ -61,14 +63,15 @@ func (t *layerTable) release(e *layerEntry) {
 }
 
 // read returns a held entry's layer.
-func (t *layerTable) read(e *layerEntry) (*layer.Handle, error) {
+func (t *layerTable) read(e *layerEntry, stored Stored) (*layer.Handle, error) {
 	e.open.Lock()
 	defer e.open.Unlock()
 	if e.handle != nil {
 		return e.handle, nil
 	}
 	var err error
-	for _, open := range []func(string) (layer.Layer, io.Closer, error){t.openPages, t.openCut, t.openPacked} {
+	openPacked := func(name string) (layer.Layer, io.Closer, error) { return t.openPacked(Layer{name, stored}) }
+	for _, open := range []func(string) (layer.Layer, io.Closer, error){t.openPages, t.openCut, openPacked} {
 		var l layer.Layer
 		var c io.Closer
 		if l, c, err = open(e.name); err == nil {
@@ -107,13 +110,13 @@ func (t *layerTable) openCut(name string) (layer.Layer, io.Closer, error) {
 	return withCloser(l, f, err)
 }
 
-func (t *layerTable) openPacked(name string) (layer.Layer, io.Closer, error) {
-	o, err := t.repo.Get(repo.Layers, name)
-	if err != nil {
-		return nil, nil, err
+func (t *layerTable) openPacked(l Layer) (_ layer.Layer, _ io.Closer, err error) {
+	if !l.Durable() {
+		if l.Stored, err = t.packed.describe(t.ctx, l.Name); err != nil {
+			return nil, nil, err
+		}
 	}
-	l, err := layer.Open(o, o.Size)
-	return withCloser(l, o, err)
+	return t.packed.open(t.ctx, l)
 }
 
 func withCloser(l layer.Layer, c io.Closer, err error) (layer.Layer, io.Closer, error) {
@@ -140,32 +143,28 @@ func (t *layerTable) commit(ctx context.Context, name string) (Committed, error)
 	e.commit.Lock()
 	defer e.commit.Unlock()
 	if !t.isStaged(name) {
-		info, err := t.repo.Stat(repo.Layers, name)
+		info, err := t.packed.describe(ctx, name)
 		if errors.Is(err, fs.ErrNotExist) {
 			return Committed{Missing: true}, nil
 		}
-		return Committed{Info: info}, err
+		return Committed{Stored: info}, err
 	}
-	staged, err := t.read(e)
+	staged, err := t.read(e, Stored{})
 	if err != nil {
 		return Committed{}, err
 	}
-	info, err := t.pack(ctx, name, staged)
+	info, err := t.packed.put(ctx, name, staged)
 	if err != nil {
 		return Committed{}, err
 	}
-	packed, closer, err := t.openPacked(name)
+	packed, closer, err := t.openPacked(Layer{name, info})
 	if err != nil {
 		return Committed{}, err
 	}
 	if err := staged.Replace(packed, closer); err != nil {
 		return Committed{}, err
 	}
-	return Committed{Info: info}, t.unstage(name)
-}
-
-func (t *layerTable) pack(ctx context.Context, name string, l layer.Layer) (repo.Info, error) {
-	return t.repo.Put(repo.Layers, name, func(w io.Writer) error { return layer.Pack(ctx, w, l) })
+	return Committed{Stored: info}, t.unstage(name)
 }
 
 // importImage stores the sparse image at path.
@@ -177,7 +176,7 @@ func (t *layerTable) importImage(ctx context.Context, name, path string) error {
 	defer f.Close()
 	l, err := layer.OpenSparse(f)
 	if err == nil {
-		_, err = t.pack(ctx, name, l)
+		_, err = t.packed.put(ctx, name, l)
 	}
 	return err
 }
@@ -188,12 +187,17 @@ func (t *layerTable) drop(name string) error {
 	defer t.release(e)
 	e.commit.Lock()
 	defer e.commit.Unlock()
-	return errors.Join(t.unstage(name), t.repo.Delete(repo.Layers, name))
+	t.packed.evict(name)
+	return errors.Join(t.unstage(name), t.repo.Delete(t.ctx, repo.Layers, name))
 }
 
 // names lists every layer, staged or committed.
 func (t *layerTable) names() ([]string, error) {
-	names, err := t.repo.List(repo.Layers)
+	var names []string
+	stored, err := t.repo.List(t.ctx, repo.Layers, "")
+	for _, e := range stored {
+		names = append(names, e.Name)
+	}
 	for _, dir := range []string{t.dirs.pages(), t.dirs.cuts()} {
 		entries, dirErr := os.ReadDir(dir)
 		err = errors.Join(err, dirErr)

@@ -2,6 +2,7 @@ package storage
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"hash/fnv"
@@ -23,14 +24,14 @@ const listenerFD = 3
 // Serve is the body of the storage process, which Start runs with args. It
 // outlives the daemon that started it, and ends only when a client says so.
 func Serve(args []string) (err error) {
-	if len(args) != 2 {
+	var cfg Config
+	if len(args) != 1 || json.Unmarshal([]byte(args[0]), &cfg) != nil {
 		return errors.New("the storage process is started by `aenv serve`")
 	}
-	dirs, frontend := Dirs(args[0]), args[1]
 	var teardown undo.Stack
 	defer func() { err = errors.Join(err, teardown.Run()) }()
 
-	lock, err := fsutil.Lock(dirs.lock())
+	lock, err := fsutil.Lock(cfg.Dirs.lock())
 	if err != nil {
 		return err
 	}
@@ -39,7 +40,7 @@ func Serve(args []string) (err error) {
 	if err != nil {
 		return err
 	}
-	s, err := newService(dirs, frontend, &teardown)
+	s, err := newService(cfg, &teardown)
 	if err != nil {
 		return err
 	}
@@ -60,14 +61,15 @@ func Serve(args []string) (err error) {
 	}
 }
 
-func newService(dirs Dirs, frontend string, teardown *undo.Stack) (*service, error) {
-	store, err := repo.Open(dirs.Repo())
+func newService(cfg Config, teardown *undo.Stack) (*service, error) {
+	dirs := cfg.Dirs
+	store, err := repo.Open(context.Background(), cfg.Repo)
 	if err != nil {
 		return nil, err
 	}
 	s := &service{dirs: dirs, vms: map[string]*attachment{}}
 	s.ctx, s.stop = context.WithCancel(context.Background())
-	if err := s.chooseFrontend(frontend); err != nil {
+	if err := s.chooseFrontend(cfg.Frontend); err != nil {
 		return nil, err
 	}
 	if s.ublk != nil {
@@ -78,7 +80,7 @@ func newService(dirs Dirs, frontend string, teardown *undo.Stack) (*service, err
 	}
 	teardown.Push(s.fs.Close)
 	teardown.Push(s.detachAll)
-	s.layers = &layerTable{dirs: dirs, repo: store, entries: map[string]*layerEntry{}}
+	s.layers = &layerTable{ctx: s.ctx, dirs: dirs, repo: store, packed: &packedLayers{repo: store}, entries: map[string]*layerEntry{}}
 	s.views = &viewTable{layers: s.layers, fs: s.fs, views: map[viewKey]*view{}}
 	return s, nil
 }

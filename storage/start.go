@@ -3,6 +3,7 @@ package storage
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/rpc"
@@ -23,10 +24,11 @@ import (
 // Config describes a storage process.
 type Config struct {
 	Dirs         Dirs
+	Repo         repo.Config
 	Frontend     string
 	StagingBytes int64
 	// Command runs Serve with the arguments that are added to it.
-	Command []string
+	Command []string `json:"-"`
 }
 
 // Start clears away what a crashed server left running, keeps what it had
@@ -45,10 +47,10 @@ func Start(ctx context.Context, cfg Config) (_ *Client, err error) {
 		space:  newSpace(cfg.Dirs),
 		exited: make(chan struct{}),
 	}
-	if c.repo, err = repo.Open(cfg.Dirs.Repo()); err != nil {
+	if c.repo, err = repo.Open(ctx, cfg.Repo); err != nil {
 		return nil, err
 	}
-	if err := c.repo.DiscardPartial(); err != nil {
+	if err := c.repo.DiscardPartial(ctx); err != nil {
 		return nil, err
 	}
 	if err := mountStaging(cfg.Dirs, cfg.StagingBytes); err != nil {
@@ -91,6 +93,10 @@ func clearPredecessor(ctx context.Context, dirs Dirs) error {
 }
 
 func (c *Client) spawn(ctx context.Context, cfg Config) error {
+	arg, err := json.Marshal(cfg)
+	if err != nil {
+		return err
+	}
 	listener, err := sock.Listen(cfg.Dirs.socket())
 	if err != nil {
 		return err
@@ -110,7 +116,7 @@ func (c *Client) spawn(ctx context.Context, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	cmd := exec.Command(cfg.Command[0], slices.Concat(cfg.Command[1:], []string{string(cfg.Dirs), cfg.Frontend})...)
+	cmd := exec.Command(cfg.Command[0], slices.Concat(cfg.Command[1:], []string{string(arg)})...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = "/", log, log, []*os.File{inherited}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // out of reach of the terminal's Ctrl-C
 	if err := cmd.Start(); err != nil {

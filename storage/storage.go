@@ -60,8 +60,24 @@ func (d Dirs) cuts() string    { return filepath.Join(d.work(), "layers") }
 // Stack is a list of layers, bottom first, and the size of what they make.
 type Stack struct {
 	Size   int64
-	Layers []string
+	Layers []Layer
 }
+
+// Layer is a layer's name, and what is known of its durable copy.
+type Layer struct {
+	Name string
+	Stored
+}
+
+// Stored describes a durable layer, as manifests record it. It is zero for one that is only staged.
+type Stored struct {
+	repo.Info
+	// Over, if set, says that the layer has absorbed all between it and the layer of that name.
+	Over string `json:"over,omitempty"`
+}
+
+// Durable reports whether s describes anything.
+func (s Stored) Durable() bool { return s.Size > 0 }
 
 // AttachArgs asks for what one VM needs.
 type AttachArgs struct {
@@ -92,7 +108,7 @@ type ImportArgs struct{ Layer, Path string }
 
 // Committed is the answer to a commit.
 type Committed struct {
-	repo.Info
+	Stored
 	Missing bool // the layer is neither staged nor in the repository
 }
 

@@ -21,7 +21,7 @@ const maxIdleViews = 64
 // have one index between them and, if it is exported, one copy of each clean page.
 type view struct {
 	key    viewKey
-	layers []string
+	layers []Layer
 	refs   int  // guarded by viewTable.mu
 	keep   bool // likewise
 
@@ -34,6 +34,15 @@ type view struct {
 
 type viewKey [sha256.Size]byte
 
+// keyOf goes by names alone, since a layer reads the same before and after its commit.
+func keyOf(s Stack, export bool) viewKey {
+	text := fmt.Append(nil, s.Size, export)
+	for _, l := range s.Layers {
+		text = fmt.Appendf(text, " %s", l.Name)
+	}
+	return sha256.Sum256(text)
+}
+
 type viewTable struct {
 	layers *layerTable
 	fs     *pagecache.FS
@@ -44,7 +53,7 @@ type viewTable struct {
 }
 
 func (t *viewTable) acquire(s Stack, export, keep bool) (*view, error) {
-	key := sha256.Sum256(fmt.Append(nil, s, export))
+	key := keyOf(s, export)
 	t.mu.Lock()
 	v := t.views[key]
 	if v == nil {
@@ -66,11 +75,11 @@ func (t *viewTable) acquire(s Stack, export, keep bool) (*view, error) {
 
 func (t *viewTable) build(v *view, size int64, export bool) error {
 	layers := make([]layer.Layer, len(v.layers))
-	for i, name := range v.layers {
-		e := t.layers.hold(name)
+	for i, l := range v.layers {
+		e := t.layers.hold(l.Name)
 		v.undo.Do(func() { t.layers.release(e) })
 		var err error
-		if layers[i], err = t.layers.read(e); err != nil {
+		if layers[i], err = t.layers.read(e, l.Stored); err != nil {
 			return err
 		}
 	}
@@ -105,7 +114,7 @@ func (t *viewTable) release(v *view) error {
 func (t *viewTable) forget(name string) error {
 	t.mu.Lock()
 	for _, v := range t.views {
-		v.keep = v.keep && !slices.Contains(v.layers, name)
+		v.keep = v.keep && !slices.ContainsFunc(v.layers, func(l Layer) bool { return l.Name == name })
 	}
 	closing := t.evictLocked(func(idle *view) bool { return !idle.keep })
 	t.mu.Unlock()

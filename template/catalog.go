@@ -9,6 +9,7 @@ package template
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -120,13 +121,13 @@ func Open(r *repo.Repo, snapshots *snapshot.Store) (*Catalog, error) {
 		repo: r, snapshots: snapshots, byID: map[string]*record{}, byName: map[string]*record{},
 		promised: map[string]*promise{}, uses: map[string]Uses{},
 	}
-	names, err := r.List(repo.Templates)
+	names, err := snapshot.Names(r, repo.Templates)
 	if err != nil {
 		return nil, err
 	}
 	for _, name := range names {
 		t := new(record)
-		data, err := r.Read(repo.Templates, name)
+		data, err := r.Read(context.Background(), repo.Templates, name)
 		if err == nil {
 			err = format.Decode(data, recordVersion, t)
 		}

@@ -27,7 +27,7 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T) *fixture {
-	r, err := repo.Open(t.TempDir())
+	r, err := repo.Open(t.Context(), repo.Config{Dir: t.TempDir()})
 	must(t, err)
 	f := &fixture{t: t, cfg: snapshot.Config{Repo: r, Layers: noLayers{}, Staged: t.TempDir()}}
 	f.restart()
@@ -64,7 +64,7 @@ func (f *fixture) has(ref Ref, want Entry) bool {
 func (f *fixture) wantSnapshots(want int) {
 	f.t.Helper()
 	testenv.Eventually(f.t, func() error {
-		if names, _ := f.repo.List(repo.Manifests); len(names) != want {
+		if names, _ := snapshot.Names(f.repo, repo.Manifests); len(names) != want {
 			return fmt.Errorf("there are %d snapshots, want %d", len(names), want)
 		}
 		return nil

@@ -115,11 +115,11 @@ func (c *Catalog) copyOf(name string) (t *record, builds []Build) {
 func (c *Catalog) store(t *record) error {
 	name := t.ID + ".json"
 	if len(t.Tags) == 0 {
-		return c.repo.Delete(repo.Templates, name)
+		return c.repo.Delete(context.Background(), repo.Templates, name)
 	}
 	data, err := json.Marshal(t)
 	if err == nil {
-		_, err = c.repo.Put(repo.Templates, name, fsutil.Bytes(data))
+		_, err = c.repo.Put(context.Background(), repo.Templates, name, fsutil.Bytes(data))
 	}
 	return err
 }

@@ -87,9 +87,9 @@ func (m *Machine) attach(uid int, keepCached bool) error {
 	both.Go(func() (err error) {
 		m.disk, err = m.rt.storage.Attach(storage.AttachArgs{
 			VM:     m.id,
-			Disk:   storage.Stack{Size: storage.DiskSize, Layers: from.Disk},
-			Tools:  storage.Stack{Size: from.ToolsBytes, Layers: from.Tools},
-			Memory: storage.Stack{Size: from.MemoryBytes(), Layers: from.Memory},
+			Disk:   storage.Stack{Size: storage.DiskSize, Layers: m.rt.snapshots.Describe(from.Disk)},
+			Tools:  storage.Stack{Size: from.ToolsBytes, Layers: m.rt.snapshots.Describe(from.Tools)},
+			Memory: storage.Stack{Size: from.MemoryBytes(), Layers: m.rt.snapshots.Describe(from.Memory)},
 			// Blocks are rewritten in place, so only writes beyond the filesystem can reach this.
 			Quota: int64(from.DiskMB+64) << 20,
 			Keep:  keepCached,

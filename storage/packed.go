@@ -1,0 +1,35 @@
+package storage
+
+import (
+	"context"
+	"io"
+
+	"agentenv/layer"
+	"agentenv/repo"
+)
+
+// packedLayers reads and writes the layers that are durable.
+type packedLayers struct {
+	repo *repo.Repo
+}
+
+// put stores l under name.
+func (p *packedLayers) put(ctx context.Context, name string, l layer.Layer) (Stored, error) {
+	info, err := p.repo.Put(ctx, repo.Layers, name, func(w io.Writer) error { return layer.Pack(ctx, w, l) })
+	return Stored{Info: info}, err
+}
+
+// open reads a layer's index. Closing it fails the reads that are waiting for the repository.
+func (p *packedLayers) open(ctx context.Context, l Layer) (layer.Layer, io.Closer, error) {
+	opened, err := layer.Open(p.repo.Reader(ctx, repo.Layers, l.Name), l.Size)
+	return opened, nil, err
+}
+
+// describe recovers what put returned, when a crash has lost that.
+func (p *packedLayers) describe(ctx context.Context, name string) (Stored, error) {
+	info, err := p.repo.Digest(ctx, repo.Layers, name)
+	return Stored{Info: info}, err
+}
+
+// evict frees what the node keeps of a layer that has been deleted.
+func (p *packedLayers) evict(string) {}
