@@ -74,10 +74,21 @@ type Stored struct {
 	repo.Info
 	// Over, if set, says that the layer has absorbed all between it and the layer of that name.
 	Over string `json:"over,omitempty"`
+	// Source, if set, is where the layer is instead of the repository.
+	Source Source `json:"source,omitzero"`
 }
 
 // Durable reports whether s describes anything.
 func (s Stored) Durable() bool { return s.Size > 0 }
+
+// Foreign reports whether the layer is a registry's, and so neither in the repository nor ours to delete.
+func (s Stored) Foreign() bool { return s.Source != Source{} }
+
+// Source is a blob in a registry.
+type Source struct {
+	Repository string `json:"repository"` // as in docker.io/library/ubuntu, whatever mirror serves it
+	Digest     string `json:"digest"`
+}
 
 // AttachArgs asks for what one VM needs.
 type AttachArgs struct {
