@@ -6,24 +6,20 @@
 //   - Whatever has been written or deleted is seen so by every later read and list, on any node.
 //   - A call ends: what may pass is tried again until Config.Timeout, and is then an error.
 //   - Errors for a missing object, and no others, match fs.ErrNotExist.
+//
+// There are two backends: posix_fs, a directory, and oss, an S3-compatible store.
+// Lock order in posix_fs: an object's lock, then its kind's.
 package repo
 
 import (
+	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
-	"sync"
 	"time"
-
-	"agentenv/internal/fsutil"
 )
 
 // Kind is a class of objects with names of its own.
@@ -51,10 +47,11 @@ var Kinds = []Kind{Layers, Traces, States, Manifests, Derived, Templates, Images
 // MaxSmall bounds the objects that Read, Load and Swap take.
 const MaxSmall = 16 << 20
 
-// ErrConflict means that an object is no longer the version that Swap was told.
-var ErrConflict = errors.New("another node has changed it")
+// tmp has an object for each unfinished write.
+const tmp Kind = "tmp"
 
-const tmp = "tmp"
+// staleAfter is a variable so that tests need not wait.
+var staleAfter = 24 * time.Hour
 
 var validName = regexp.MustCompile(`^[a-z0-9][a-z0-9.-]{0,127}$`)
 
@@ -74,75 +71,94 @@ type Entry struct {
 // Version stands for an object's bytes. It is empty for one that does not exist.
 type Version string
 
-// Config says where a repository is. It holds no secret.
-type Config struct {
-	Dir string
-	// Owner sets this node's unfinished writes apart from others'.
-	Owner string
-	// Timeout is how long a call may go without progress.
-	Timeout time.Duration
-}
-
 // Repo is an open repository. It is safe for concurrent use.
 type Repo struct {
-	root string
-	mu   sync.Mutex
+	backend backend
+	where   string
+	owner   string // begins the names of this node's unfinished writes
+	local   bool
 }
 
-// Open opens a repository, making it if need be.
-func Open(_ context.Context, cfg Config) (*Repo, error) {
-	for _, dir := range append([]Kind{tmp}, Kinds...) {
-		if err := os.MkdirAll(filepath.Join(cfg.Dir, string(dir)), 0o700); err != nil {
-			return nil, err
-		}
+// backend is where objects are kept. It is given valid names, and says errMissing of a missing object.
+type backend interface {
+	put(ctx context.Context, k key, fill func(io.Writer) error) (Info, error)
+	readAt(ctx context.Context, k key, p []byte, off int64) error
+	load(ctx context.Context, k key) ([]byte, Version, error)
+	swap(ctx context.Context, k key, old Version, data []byte) error
+	stat(ctx context.Context, k key) (Entry, error)
+	remove(ctx context.Context, k key) error
+	list(ctx context.Context, kind Kind, prefix string) ([]Entry, error)
+	// discard removes the unfinished write that an object among tmp stands for.
+	discard(ctx context.Context, name string) error
+}
+
+type key struct {
+	kind Kind
+	name string
+}
+
+func (k key) String() string { return string(k.kind) + "/" + k.name }
+
+// Open opens a repository, making it if need be. It does not make a bucket.
+func Open(ctx context.Context, cfg Config) (_ *Repo, err error) {
+	if err := cfg.Check(); err != nil {
+		return nil, err
 	}
-	return &Repo{root: cfg.Dir}, errors.Join(fsutil.SyncDir(cfg.Dir), fsutil.SyncDir(filepath.Dir(cfg.Dir)))
+	cfg.Timeout = cmp.Or(cfg.Timeout, DefaultTimeout)
+	r := &Repo{where: cfg.String(), owner: cfg.ownerPrefix()}
+	if cfg.OSS != nil {
+		r.backend, err = openOSS(ctx, cfg)
+	} else {
+		r.backend, r.local, err = openPosix(ctx, cfg)
+	}
+	if err != nil {
+		return nil, failure("open the repository", r, err)
+	}
+	return r, nil
 }
 
 // String says where the repository is.
-func (r *Repo) String() string { return r.root }
+func (r *Repo) String() string { return r.where }
 
 // Local reports whether the repository is on one of this host's own disks.
-func (r *Repo) Local() bool { return true }
+func (r *Repo) Local() bool { return r.local }
 
-func (r *Repo) path(kind Kind, name string) (string, error) {
+// call runs op if the name is valid, and words its error.
+func call(ctx context.Context, verb string, kind Kind, name string, op func(key) error) error {
 	if !validName.MatchString(name) {
-		return "", fmt.Errorf("%q is not a valid name among %s", name, kind)
+		return fmt.Errorf("%q is not a valid name among %s", name, kind)
 	}
-	return filepath.Join(r.root, string(kind), name), nil
+	k, err := key{kind, name}, ctx.Err()
+	if err == nil {
+		err = op(k)
+	}
+	return failure(verb, k, err)
 }
 
 // Put stores what fill writes, in place of any object of that name. It calls fill once.
-func (r *Repo) Put(_ context.Context, kind Kind, name string, fill func(io.Writer) error) (info Info, err error) {
-	path, err := r.path(kind, name)
-	if err != nil {
-		return Info{}, err
-	}
-	err = fsutil.Replace(path, filepath.Join(r.root, tmp), 0o600, func(w io.Writer) error {
-		info, err = Measure(func(m io.Writer) error { return fill(io.MultiWriter(w, m)) })
+func (r *Repo) Put(ctx context.Context, kind Kind, name string, fill func(io.Writer) error) (info Info, err error) {
+	err = call(ctx, "store", kind, name, func(k key) error {
+		info, err = r.backend.put(ctx, k, fill)
 		return err
 	})
 	if err != nil {
-		return Info{}, fmt.Errorf("store %s/%s: %w", kind, name, err)
+		return Info{}, err
 	}
 	return info, nil
 }
 
-// ReadAt fills p from an object, with one request if all goes well.
-func (r *Repo) ReadAt(_ context.Context, kind Kind, name string, p []byte, off int64) error {
-	path, err := r.path(kind, name)
-	if err != nil {
-		return err
-	}
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	if _, err = f.ReadAt(p, off); errors.Is(err, io.EOF) {
-		err = fmt.Errorf("%s/%s is cut short: %w", kind, name, io.ErrUnexpectedEOF)
-	}
-	return err
+// ReadAt fills p from an object, with one request if all goes well. If the object
+// ends too soon the error matches io.ErrUnexpectedEOF.
+func (r *Repo) ReadAt(ctx context.Context, kind Kind, name string, p []byte, off int64) error {
+	return call(ctx, "read", kind, name, func(k key) error {
+		switch {
+		case off < 0 || off > 1<<60:
+			return fmt.Errorf("%d is not an offset", off)
+		case len(p) == 0:
+			return nil
+		}
+		return r.backend.readAt(ctx, k, p, off)
+	})
 }
 
 // Read returns the whole of a small object.
@@ -152,125 +168,71 @@ func (r *Repo) Read(ctx context.Context, kind Kind, name string) ([]byte, error)
 }
 
 // Load is Read for an object that is to be swapped.
-func (r *Repo) Load(_ context.Context, kind Kind, name string) ([]byte, Version, error) {
-	path, err := r.path(kind, name)
-	if err != nil {
-		return nil, "", err
-	}
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return nil, "", err
-	}
-	sum := sha256.Sum256(data)
-	return data, Version(sum[:]), nil
+func (r *Repo) Load(ctx context.Context, kind Kind, name string) (data []byte, version Version, err error) {
+	err = call(ctx, "read", kind, name, func(k key) error {
+		data, version, err = r.backend.load(ctx, k)
+		return err
+	})
+	return data, version, err
 }
 
 // Swap stores data, or deletes the object if data is nil, provided that it is still the version old.
+// If a reply is lost and another node then replaces what was stored, that too is ErrConflict.
 func (r *Repo) Swap(ctx context.Context, kind Kind, name string, old Version, data []byte) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	_, now, err := r.Load(ctx, kind, name)
-	switch {
-	case err != nil && !errors.Is(err, fs.ErrNotExist):
-		return err
-	case now != old:
-		return ErrConflict
-	case data == nil:
-		return r.Delete(ctx, kind, name)
-	}
-	_, err = r.Put(ctx, kind, name, fsutil.Bytes(data))
-	return err
+	return call(ctx, "change", kind, name, func(k key) error {
+		if len(data) > MaxSmall {
+			return errLarge
+		}
+		return r.backend.swap(ctx, k, old, data)
+	})
 }
 
 // Stat describes an object without reading it.
-func (r *Repo) Stat(_ context.Context, kind Kind, name string) (Entry, error) {
-	path, err := r.path(kind, name)
-	if err != nil {
-		return Entry{}, err
-	}
-	st, err := os.Stat(path)
-	if err != nil {
-		return Entry{}, err
-	}
-	return Entry{name, st.Size(), st.ModTime()}, nil
+func (r *Repo) Stat(ctx context.Context, kind Kind, name string) (entry Entry, err error) {
+	err = call(ctx, "find", kind, name, func(k key) error {
+		entry, err = r.backend.stat(ctx, k)
+		return err
+	})
+	return entry, err
 }
 
-// Delete removes an object for good. A missing one is no error.
-func (r *Repo) Delete(_ context.Context, kind Kind, name string) error {
-	path, err := r.path(kind, name)
-	if err != nil {
-		return err
-	}
-	if err := fsutil.Remove(path); err != nil {
-		return err
-	}
-	return fsutil.SyncDir(filepath.Dir(path))
+// Delete removes an object. A missing one is no error. A power cut may bring back one
+// of Layers, Traces, States or Derived, which keep nothing else alive.
+func (r *Repo) Delete(ctx context.Context, kind Kind, name string) error {
+	return call(ctx, "delete", kind, name, func(k key) error { return r.backend.remove(ctx, k) })
 }
 
 // List describes the objects of a kind whose names begin with prefix, in order. It
 // has each that exists throughout the call, even if it is replaced meanwhile. What
 // other programs have left under names that we would not give is left out.
-func (r *Repo) List(ctx context.Context, kind Kind, prefix string) (entries []Entry, err error) {
-	files, err := os.ReadDir(filepath.Join(r.root, string(kind)))
-	for _, f := range files {
-		if !strings.HasPrefix(f.Name(), prefix) {
-			continue
-		}
-		if entry, err := r.Stat(ctx, kind, f.Name()); err == nil {
-			entries = append(entries, entry)
-		}
+func (r *Repo) List(ctx context.Context, kind Kind, prefix string) ([]Entry, error) {
+	if prefix != "" && !validName.MatchString(prefix) {
+		return nil, nil
 	}
-	return entries, err
+	entries, err := r.backend.list(ctx, kind, prefix)
+	if err != nil {
+		return nil, failure("list", kind, err)
+	}
+	slices.SortFunc(entries, func(a, b Entry) int { return strings.Compare(a.Name, b.Name) })
+	return entries, nil
 }
 
 // DiscardPartial removes what this owner's interrupted writes left. None may be under way.
-func (r *Repo) DiscardPartial(context.Context) error {
-	dir := filepath.Join(r.root, tmp)
-	return errors.Join(os.RemoveAll(dir), os.Mkdir(dir, 0o700))
+func (r *Repo) DiscardPartial(ctx context.Context) error {
+	return r.discard(ctx, r.owner, func(Entry) bool { return true })
 }
 
 // DiscardStale removes the unfinished writes, of any owner, that are a day old.
-func (r *Repo) DiscardStale(context.Context) error { return nil }
-
-// Reader returns an object as an io.ReaderAt, which must only be asked for bytes that it has.
-func (r *Repo) Reader(ctx context.Context, kind Kind, name string) io.ReaderAt {
-	return readerAt(func(p []byte, off int64) error { return r.ReadAt(ctx, kind, name, p, off) })
+func (r *Repo) DiscardStale(ctx context.Context) error {
+	return r.discard(ctx, "", func(e Entry) bool { return time.Since(e.Modified) > staleAfter })
 }
 
-type readerAt func(p []byte, off int64) error
-
-func (read readerAt) ReadAt(p []byte, off int64) (int, error) {
-	if err := read(p, off); err != nil {
-		return 0, err
+func (r *Repo) discard(ctx context.Context, prefix string, wanted func(Entry) bool) error {
+	entries, err := r.List(ctx, tmp, prefix)
+	for _, e := range entries {
+		if err == nil && wanted(e) {
+			err = failure("discard", key{tmp, e.Name}, r.backend.discard(ctx, e.Name))
+		}
 	}
-	return len(p), nil
-}
-
-// Digest reads an object through to find its Info.
-func (r *Repo) Digest(ctx context.Context, kind Kind, name string) (Info, error) {
-	entry, err := r.Stat(ctx, kind, name)
-	if err != nil {
-		return Info{}, err
-	}
-	return Measure(func(w io.Writer) error {
-		buf := make([]byte, min(entry.Size+1, 8<<20))
-		_, err := io.CopyBuffer(w, io.NewSectionReader(r.Reader(ctx, kind, name), 0, entry.Size), buf)
-		return err
-	})
-}
-
-// Measure returns the Info of what fill writes.
-func Measure(fill func(io.Writer) error) (Info, error) {
-	h, n := sha256.New(), new(counter)
-	if err := fill(io.MultiWriter(h, n)); err != nil {
-		return Info{}, err
-	}
-	return Info{SHA256: hex.EncodeToString(h.Sum(nil)), Size: int64(*n)}, nil
-}
-
-type counter int64
-
-func (c *counter) Write(p []byte) (int, error) {
-	*c += counter(len(p))
-	return len(p), nil
+	return err
 }

@@ -2,7 +2,7 @@
 # Installs, under .cache/, what building and testing need and this machine lacks.
 #
 #   tools.sh go      the Go toolchain
-#   tools.sh test    the SDKs, their runtimes, the linters and a registry
+#   tools.sh test    the SDKs, their runtimes, the linters, a registry and an S3 store
 #   tools.sh slow    what only the slow tests need
 #   tools.sh lab     what the lab needs beyond `aenv setup`
 #
@@ -16,7 +16,9 @@ NODE20_VERSION=20.20.2
 NODE_NEWEST_VERSION=26.10.0
 GOLANGCI_VERSION=2.12.2
 GOTESTSUM_VERSION=1.13.0
+SEAWEEDFS_VERSION=4.18
 : "${GO_DOWNLOADS:=https://dl.google.com/go}" "${NODE_DOWNLOADS:=https://nodejs.org/dist}"
+: "${SEAWEEDFS_DOWNLOADS:=https://github.com/seaweedfs/seaweedfs/releases/download}"
 
 cd "$(dirname "$0")/.."
 cache=$PWD/.cache
@@ -132,6 +134,22 @@ install_registry() {
   ln -sf "$dir/usr/bin/docker-registry" "$cache/bin/"
 }
 
+install_seaweedfs() {
+  if [ -x "$cache/bin/weed" ]; then return; fi
+  local dir=$cache/seaweedfs url=$SEAWEEDFS_DOWNLOADS/$SEAWEEDFS_VERSION/linux_amd64.tar.gz
+  if ! conda "$dir" "seaweedfs=$SEAWEEDFS_VERSION"; then
+    has curl || apt_install curl ca-certificates
+    say "downloading $url"
+    mkdir -p "$dir/bin"
+    curl -fL --progress-bar -o "$dir/weed.tar.gz" "$url"
+    # Its makers publish only an MD5.
+    echo "$(curl -fsSL "$url.md5" | cut -c1-32)  $dir/weed.tar.gz" | md5sum --check --quiet
+    tar -xzf "$dir/weed.tar.gz" -C "$dir/bin" weed
+    rm "$dir/weed.tar.gz"
+  fi
+  ln -sf "$dir/bin/weed" "$cache/bin/"
+}
+
 install_harbor() {
   local done=$cache/harbor/installed python
   if [ "$done" -nt test/harbor/requirements.txt ]; then return; fi
@@ -164,6 +182,7 @@ test)
   install_sdks
   install_checkers
   install_registry
+  install_seaweedfs
   ;;
 slow) install_harbor ;;
 lab) install_lab ;;

@@ -60,7 +60,7 @@ func runBench(cmd *cobra.Command, s settings, load bench.Load) (_ bench.Report, 
 	if err := os.Symlink(downloads, s.binDir()); err != nil {
 		return bench.Report{}, err
 	}
-	s.listen = "127.0.0.1:0"
+	s.listen, s.repository = "127.0.0.1:0", repoSettings{} // one in its own home, not the operator's
 	fmt.Fprintln(cmd.ErrOrStderr(), "starting a server")
 	n, err := startNode(cmd.Context(), &s)
 	if err != nil {

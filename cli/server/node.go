@@ -19,7 +19,6 @@ import (
 	"agentenv/internal/fsutil"
 	"agentenv/internal/undo"
 	"agentenv/proxy"
-	"agentenv/repo"
 	"agentenv/sandbox"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
@@ -167,7 +166,7 @@ func (n *node) openStorage(ctx context.Context) error {
 	n.memoryBytes = int64(system.Totalram) * int64(system.Unit)
 	n.storage, err = storage.Start(ctx, storage.Config{
 		Dirs: storage.Dirs(n.home), Frontend: n.disk, Command: []string{self, storageCommandName},
-		Repo:         repo.Config{Dir: storage.Dirs(n.home).Repo(), Owner: n.records.Node()},
+		Repo:         n.repository.config(n.home, n.records.Node()),
 		StagingBytes: cmp.Or(int64(n.stagingMB)<<20, n.memoryBytes/2),
 	})
 	if err != nil {

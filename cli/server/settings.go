@@ -42,6 +42,7 @@ type settings struct {
 	network                netip.Prefix
 	dns                    []string
 	logLevel               slog.Level
+	repository             repoSettings
 
 	resolvers []netip.AddrPort // dns, parsed
 }
@@ -62,6 +63,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.IntVar(&s.base.CPUs, "base-cpus", 2, "CPUs of the base template")
 	f.IntVar(&s.base.MemoryMB, "base-memory-mb", 1024, "memory of the base template, in MiB")
 	f.IntVar(&s.stagingMB, "staging-mb", 0, "most memory, in MiB, for captures that are not yet durable (default half of the host's)")
+	s.repository.define(f)
 	f.TextVar(&s.network, "network", ebpf.DefaultCIDR, "private `range` that sandboxes' addresses come from")
 	f.StringSliceVar(&s.dns, "dns", nil, "`addresses` of the resolvers that answer guests (default the host's)")
 	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
@@ -157,6 +159,9 @@ func (s *settings) check() error {
 	var err error
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
+	}
+	if err := s.repository.check(); err != nil {
+		return err
 	}
 	switch {
 	case s.domain != "" && !validDomain.MatchString(s.domain):

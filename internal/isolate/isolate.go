@@ -18,10 +18,13 @@ import (
 // marker holds the pid of the process that isolated its child.
 const marker = "AENV_ISOLATED_BY"
 
+// Entered reports whether this process is isolated.
+func Entered() bool { return os.Getenv(marker) == fmt.Sprint(os.Getppid()) }
+
 // Enter runs the program again, isolated, and exits with its status. In that
 // second run it returns. It needs root.
 func Enter() error {
-	if os.Getenv(marker) == fmt.Sprint(os.Getppid()) {
+	if Entered() {
 		return loopbackUp()
 	}
 	self, err := os.Executable()

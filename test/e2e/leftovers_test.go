@@ -14,6 +14,8 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
+
+	"agentenv/repo/seaweed"
 )
 
 // inventory is everything that a server could leave behind.
@@ -54,7 +56,7 @@ func takeInventory(t testing.TB, s *server) (i inventory) {
 	slices.Sort(i.handles)
 	i.host = hostObjects(t, s.home)
 	blanks := filesOfBlanks(s.path("repo"))
-	i.repo = slices.DeleteFunc(filesUnder(s.path("repo")), func(file string) bool { return slices.Contains(blanks, file) })
+	i.repo = slices.DeleteFunc(filesUnder(s.path("repo")), func(file string) bool { return file == "/id" || slices.Contains(blanks, file) })
 	disks, _ := os.ReadDir(s.path("run/fuse"))
 	for _, disk := range disks {
 		if strings.HasPrefix(disk.Name(), "disk-") {
@@ -154,7 +156,7 @@ func descendants(t testing.TB) []process {
 			children[parent] = append(children[parent], process{pid, rest[:end]})
 		}
 	}
-	found := children[os.Getpid()]
+	found := slices.DeleteFunc(children[os.Getpid()], func(p process) bool { return p.name == seaweed.Program }) // every test shares it
 	for i := 0; i < len(found); i++ {
 		found = append(found, children[found[i].pid]...)
 	}
