@@ -89,16 +89,20 @@ func layoutName(d oci.Descriptor) string {
 }
 
 // find goes by Docker's list first, as docker load does. That has one platform
-// of each image, and the index may have more.
+// of each image, and the index may have more. Only the index has annotations.
 func (a *archive) find(ctx context.Context, name string) (*Image, error) {
 	if len(a.saved) == 0 {
 		return a.findInIndex(ctx, name)
 	}
 	img, err := a.findSaved(ctx, name)
-	if errors.Is(err, ErrNotFound) && len(a.index) > 0 {
-		if img, err := a.findInIndex(ctx, name); err == nil {
-			return img, nil
-		}
+	if len(a.index) == 0 || err != nil && !errors.Is(err, ErrNotFound) {
+		return img, err
+	}
+	switch indexed, why := a.findInIndex(ctx, name); {
+	case errors.As(why, new(unsupported)):
+		return nil, why
+	case why == nil && (err != nil || indexed.Digest == img.Digest && indexed.Overlaybd):
+		return indexed, nil
 	}
 	return img, err
 }

@@ -82,7 +82,7 @@ func (d *download) request() error {
 	if d.done > 0 {
 		header.Set("Range", fmt.Sprintf("bytes=%d-", d.done))
 	}
-	resp, err := d.repo.get(d.ctx, "/blobs/"+d.blob.Digest.String(), header)
+	resp, err := d.repo.get(d.ctx, d.repo.url+"/blobs/"+d.blob.Digest.String(), header)
 	if status, ok := errors.AsType[*statusError](err); ok && status.code == http.StatusRequestedRangeNotSatisfiable {
 		return fail(ErrInvalid, "cut off after %d of %d bytes", d.done, d.blob.Size)
 	}

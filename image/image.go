@@ -1,9 +1,10 @@
-// Package image reads container images from registries and archives. It hands
-// out each layer as a stream, and never unpacks one.
+// Package image reads container images from registries and archives, and pushes
+// overlaybd images. It hands out each layer as a stream, and never unpacks one.
 //
 // Invariants:
 //   - Whatever has a digest is checked against it. A layer's stream ends in
 //     io.EOF only if it was whole, so act on its bytes for good only after that.
+//     The exception is a range of a Blob, which its reader must check.
 //   - Memory does not grow with the size of a layer or an archive.
 //   - A registry's credentials go to that registry and to the token service
 //     that it names, and into no error.
@@ -31,6 +32,10 @@ type Image struct {
 	Digest string // of the config, which Docker shows as the image's ID
 	Config Config
 	Layers []Layer // lowest first
+	// Overlaybd says that the layers are those of an ext4 disk, and not tars of files.
+	Overlaybd bool
+	// Repository is its name with no tag or digest. It is empty for an archive's.
+	Repository string
 
 	source io.Closer
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// Layer is one tar of changes to the filesystem.
+// Layer is one tar of changes to the filesystem, or one overlaybd layer.
 type Layer struct {
 	Digest string // of the stored bytes; DiffID again if an archive records none
 	DiffID string // of the uncompressed tar

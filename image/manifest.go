@@ -128,6 +128,10 @@ func (m *manifest) image(ctx context.Context, s store) (*Image, error) {
 	if err := validate(*m.Config); err != nil {
 		return nil, err
 	}
+	overlaybd, err := isOverlaybd(m.Layers)
+	if err != nil {
+		return nil, err
+	}
 	layers := make([]Layer, len(m.Layers))
 	for i, d := range m.Layers {
 		if err := validate(d); err != nil {
@@ -148,7 +152,17 @@ func (m *manifest) image(ctx context.Context, s store) (*Image, error) {
 	if err != nil {
 		return nil, fmt.Errorf("config %s: %w", m.Config.Digest, err)
 	}
-	return assemble(config, layers)
+	img, err := assemble(config, layers)
+	if err != nil {
+		return nil, err
+	}
+	img.Overlaybd, img.Layers = overlaybd, nil
+	for i, d := range m.Layers {
+		if !isAcceleration(d) {
+			img.Layers = append(img.Layers, layers[i])
+		}
+	}
+	return img, nil
 }
 
 // assemble joins a config to the layers that it describes.

@@ -36,30 +36,39 @@ func (r Registries) Open(ctx context.Context, ref string, creds *Credentials) (*
 	if err != nil {
 		return nil, fmt.Errorf("image %s: %w", named, err)
 	}
+	img.Repository = named.Name()
 	return img, nil
+}
+
+// locate says where an image is fetched from, and whether that is another host
+// than its registry. A registry is its own mirror to allow plain HTTP.
+func (r Registries) locate(named reference.Named) (at endpoint, mirrored bool, err error) {
+	registry := registryName(reference.Domain(named))
+	mirror, ok := r.Mirrors[registry]
+	if !ok {
+		return endpointOf(registry), false, nil
+	}
+	if at, err = parseMirror(mirror); err != nil {
+		return at, false, fmt.Errorf("its mirror: %w", err)
+	}
+	return at, registryName(at.host) != registry, nil
 }
 
 func (r Registries) open(ctx context.Context, named reference.Named, creds *Credentials) (*Image, error) {
 	if err := creds.Check(); err != nil {
 		return nil, err
 	}
-	registry := registryName(reference.Domain(named))
-	at := endpointOf(registry)
-	var err error
-	if mirror, ok := r.Mirrors[registry]; ok {
-		if at, err = parseMirror(mirror); err != nil {
-			return nil, fmt.Errorf("its mirror: %w", err)
-		}
-		if registryName(at.host) != registry { // a registry is its own mirror to allow plain HTTP
-			creds = nil
-		}
+	at, mirrored, err := r.locate(named)
+	if err != nil {
+		return nil, err
 	}
-	if creds == nil {
-		if creds, err = storedCredentials(ctx, registryName(at.host)); err != nil {
-			return nil, err
-		}
+	if mirrored {
+		creds = nil
 	}
-	repo, err := connect(ctx, at, reference.Path(named), creds)
+	repo, err := newRepository(ctx, at, named, creds)
+	if err == nil {
+		err = repo.connect(ctx, repo.name.Scope(transport.PullScope))
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -76,32 +85,47 @@ func (r Registries) open(ctx context.Context, named reference.Named, creds *Cred
 // repository is a store in a registry. It never changes once connected.
 type repository struct {
 	peer
+	at     endpoint
+	name   name.Repository
+	auth   authn.Authenticator
 	url    string
 	client *http.Client
 }
 
-// connect learns how the registry wants to be authenticated to, and does so.
-func connect(ctx context.Context, at endpoint, repoPath string, creds *Credentials) (*repository, error) {
+// newRepository asks the registry nothing. With nil creds it looks in Docker's credential files.
+func newRepository(ctx context.Context, at endpoint, named reference.Named, creds *Credentials) (*repository, error) {
 	registry, err := name.NewRegistry(at.host)
 	if err != nil {
 		return nil, fail(ErrInvalid, "%q is not a registry's host", at.host)
+	}
+	if creds == nil {
+		if creds, err = storedCredentials(ctx, registryName(at.host)); err != nil {
+			return nil, err
+		}
 	}
 	auth, err := creds.authenticator(ctx)
 	if err != nil {
 		return nil, err
 	}
-	repoPath = path.Join(at.prefix, repoPath)
-	r := &repository{
+	repoPath := path.Join(at.prefix, reference.Path(named))
+	return &repository{
 		peer: peer{host: at.host, anonymous: auth == authn.Anonymous},
-		url:  at.scheme + "://" + at.host + "/v2/" + repoPath,
-	}
-	err = r.retry(ctx, func(ctx context.Context) error {
-		signed, err := transport.NewWithContext(ctx, registry, auth, guarded{at}, []string{"repository:" + repoPath + ":pull"})
-		r.client = &http.Client{Transport: signed}
-		return err
-	})
+		at:   at, name: registry.Repo(repoPath), auth: auth,
+		url: at.scheme + "://" + at.host + "/v2/" + repoPath,
+	}, nil
+}
+
+func (r *repository) connect(ctx context.Context, scopes ...string) error {
+	err := r.retry(ctx, func(ctx context.Context) error { return r.signIn(ctx, scopes...) })
 	r.reached = true
-	return r, err
+	return err
+}
+
+// signIn learns how the registry wants to be authenticated to, and does so.
+func (r *repository) signIn(ctx context.Context, scopes ...string) error {
+	signed, err := transport.NewWithContext(ctx, r.name.Registry, r.auth, guarded{r.at}, scopes)
+	r.client = &http.Client{Transport: signed}
+	return err
 }
 
 var manifestTypes = strings.Join([]string{
@@ -115,7 +139,7 @@ func (r *repository) manifest(ctx context.Context, d oci.Descriptor) ([]byte, er
 
 func (r *repository) fetchManifest(ctx context.Context, version string) (data []byte, _ error) {
 	err := r.retry(ctx, func(ctx context.Context) error {
-		resp, err := r.get(ctx, "/manifests/"+version, http.Header{"Accept": {manifestTypes}})
+		resp, err := r.get(ctx, r.url+"/manifests/"+version, http.Header{"Accept": {manifestTypes}})
 		if err != nil {
 			return err
 		}
@@ -129,8 +153,8 @@ func (r *repository) fetchManifest(ctx context.Context, version string) (data []
 }
 
 // get returns only a response with content.
-func (r *repository) get(ctx context.Context, object string, header http.Header) (*http.Response, error) {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, r.url+object, nil)
+func (r *repository) get(ctx context.Context, url string, header http.Header) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return nil, fail(ErrInvalid, "%s is not a URL", r.url)
 	}

@@ -38,6 +38,9 @@ func (g guarded) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, errPlainHTTP
 	}
 	w := &watchdog{ctx: ctx, cancel: cancel, timer: time.AfterFunc(patience.stall, func() { cancel(errStalled) })}
+	if req.Body != nil && req.Body != http.NoBody {
+		req.Body = upload{req.Body, w.timer}
+	}
 	resp, err := connections.RoundTrip(req)
 	if err = w.rest(err); err != nil {
 		cancel(nil)
@@ -50,6 +53,19 @@ func (g guarded) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	w.body, resp.Body = resp.Body, w
 	return resp, nil
+}
+
+// upload is a request's body, which may take any time so long as the server keeps taking it.
+type upload struct {
+	io.ReadCloser
+	stall *time.Timer
+}
+
+func (u upload) Read(p []byte) (int, error) {
+	if u.stall.Stop() { // or else the answer has come
+		defer u.stall.Reset(patience.stall)
+	}
+	return u.ReadCloser.Read(p)
 }
 
 // watchdog is a body that times only the waits for the server, never a slow reader.

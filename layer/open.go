@@ -14,19 +14,9 @@ import (
 // Open loads the index of the layer file that is the first size bytes of r. The
 // layer goes on reading r, and checks each block that has a checksum as it does.
 func Open(r io.ReaderAt, size int64) (Layer, error) {
-	start, err := sniff(r, size)
+	r, size, start, err := unwrap(r, size)
 	if err != nil {
 		return nil, err
-	}
-	if isTar(start) {
-		payload, err := tarPayload(r, size)
-		if err != nil {
-			return nil, err
-		}
-		r, size = payload, payload.Size()
-		if start, err = sniff(r, size); err != nil {
-			return nil, err
-		}
 	}
 	if bytes.HasPrefix(start, []byte(zfileMagic)) {
 		z, err := openZFile(r, size)
@@ -36,6 +26,19 @@ func Open(r io.ReaderAt, size int64) (Layer, error) {
 		r, size = z, z.size
 	}
 	return openLSMT(r, size)
+}
+
+// unwrap returns what is inside a tar, or any other file as it is, and how that starts.
+func unwrap(r io.ReaderAt, size int64) (_ io.ReaderAt, _ int64, start []byte, err error) {
+	if start, err = sniff(r, size); err != nil || !isTar(start) {
+		return r, size, start, err
+	}
+	payload, err := tarPayload(r, size)
+	if err != nil {
+		return nil, 0, nil, err
+	}
+	start, err = sniff(payload, payload.Size())
+	return payload, payload.Size(), start, err
 }
 
 // sniff returns enough of r to tell its format.

@@ -26,6 +26,7 @@ import (
 type Image struct {
 	Config      Config
 	Layers      []Layer
+	Blobs       []Blob // above the layers
 	Compression Compression
 	Platform    string // such as "linux/arm64". "unknown/unknown" is an attestation
 	DockerTypes bool
@@ -133,6 +134,15 @@ func (l layout) addImage(i Image) Built {
 		layers = append(layers, d)
 		config.RootFS.DiffIDs = append(config.RootFS.DiffIDs, diff.Digest())
 		b.Layers = append(b.Layers, BuiltLayer{d.Digest.String(), diff.Digest().String(), d.Size})
+	}
+	for _, blob := range i.Blobs {
+		d := l.add(types.OCIUncompressedLayer, func(w io.Writer) error {
+			_, err := w.Write(blob.Data)
+			return err
+		})
+		d.Annotations = blob.Annotations
+		layers, config.RootFS.DiffIDs = append(layers, d), append(config.RootFS.DiffIDs, d.Digest)
+		b.Layers = append(b.Layers, BuiltLayer{d.Digest.String(), d.Digest.String(), d.Size})
 	}
 	b.blobs = append([]oci.Descriptor{l.addJSON(configType, config)}, layers...)
 	b.manifest = l.addJSON(manifestType, oci.Manifest{Versioned: schema, MediaType: string(manifestType), Config: b.blobs[0], Layers: layers})
