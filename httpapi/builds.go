@@ -40,15 +40,16 @@ func (s *server) openBuild(c *fasthttp.RequestCtx) error {
 	if most := images.MaxDiskMB - images.DefaultDiskMB; r.MinFreeDiskMB < 0 || r.MinFreeDiskMB > most {
 		return invalid("minFreeDiskMb must be from 0 to %d, not %d", most, r.MinFreeDiskMB)
 	}
-	about := template.About{Name: ref.Name}
-	if existing, err := s.Templates.Tags(ref.Name); err == nil {
-		about = existing[0].About
+	about, err := s.Templates.Find(ref.Name)
+	if errors.Is(err, template.ErrNotFound) {
+		about = template.About{ID: template.IDOf(ref.Name), Name: ref.Name}
+	} else if err != nil {
+		return err
 	}
 	if about.Name == template.Base { // asked for by its id
 		return invalid("the built-in template cannot be replaced")
 	}
-	b := s.Builds.Open(build.Order{Name: cmp.Or(about.Name, about.ID), Tags: tags, Shape: r.over(s.Shape), MinFreeDiskMB: r.MinFreeDiskMB})
-	about.ID = b.TemplateID
+	b := s.Builds.Open(build.Order{Name: cmp.Or(about.Name, about.ID), TemplateID: about.ID, Tags: tags, Shape: r.over(s.Shape), MinFreeDiskMB: r.MinFreeDiskMB})
 	return reply(c, fasthttp.StatusAccepted, struct {
 		namesView
 		BuildID string   `json:"buildID"`

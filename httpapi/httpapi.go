@@ -128,6 +128,7 @@ var statuses = []struct {
 	// Not 404, for which the SDKs would drop the message with the cause in it.
 	{sandbox.ErrLost, fasthttp.StatusGone},
 	{snapshot.ErrLost, fasthttp.StatusGone},
+	{snapshot.ErrNotYet, fasthttp.StatusServiceUnavailable},
 	{sandbox.ErrClosed, fasthttp.StatusServiceUnavailable},
 	{storage.ErrStagingFull, fasthttp.StatusServiceUnavailable},
 	{template.ErrNotFound, fasthttp.StatusNotFound},

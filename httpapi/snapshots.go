@@ -48,17 +48,22 @@ func (s *server) snapshotInfo(c *fasthttp.RequestCtx) error {
 	if err := s.waitIfAsked(c, snap.Durability.Wait); err != nil {
 		return err
 	}
+	entry.Durable = snap.Durability.Durable()
 	return reply(c, fasthttp.StatusOK, viewSnapshot(entry))
 }
 
 func (s *server) listSnapshots(c *fasthttp.RequestCtx) error {
 	sandboxID, name := query(c, "sandboxID"), query(c, "name")
 	ref, badName := template.ParseRef(name)
-	entries := slices.DeleteFunc(slices.Concat(s.Templates.List()...), func(e template.Entry) bool {
+	all, err := s.Templates.List(s.stopping)
+	if err != nil {
+		return err
+	}
+	entries := slices.DeleteFunc(slices.Concat(all...), func(e template.Entry) bool {
 		named := badName == nil && (ref.Name == e.Name || ref.Name == e.ID) && (ref.Tag == "" || ref.Tag == e.Tag)
 		return e.Sandbox == "" || sandboxID != "" && sandboxID != e.Sandbox || name != "" && !named
 	})
-	entries, err := page(c, entries, false, func(e template.Entry) position { return position{e.CreatedAt.UnixNano(), e.BuildID + e.Tag} })
+	entries, err = page(c, entries, false, func(e template.Entry) position { return position{e.CreatedAt.UnixNano(), e.BuildID + e.Tag} })
 	if err != nil {
 		return err
 	}

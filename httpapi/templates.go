@@ -48,7 +48,7 @@ type sizeView struct {
 }
 
 func viewSize(e template.Entry, created time.Time) (sizeView, build.State) {
-	m := e.Manifest()
+	m := e.Manifest
 	v := sizeView{m.CPUs, m.MemoryMB, m.DiskMB, cmp.Or(m.Envd, api.Version), created, e.CreatedAt}
 	if m.ID == "" {
 		return v, build.Failed
@@ -67,10 +67,14 @@ func (s *server) viewTemplate(newest template.Entry) templateView {
 
 // templates leaves out snapshots, which have a list of their own. One that has
 // yet to have a good build is there under its id alone.
-func (s *server) templates() (views []templateView) {
+func (s *server) templates() (views []templateView, err error) {
 	known := map[string]bool{}
 	builds := s.Builds.List()
-	for _, tags := range s.Templates.List() {
+	all, err := s.Templates.List(s.stopping)
+	if err != nil {
+		return nil, err
+	}
+	for _, tags := range all {
 		known[tags[0].ID] = true
 		if slices.ContainsFunc(tags, func(e template.Entry) bool { return e.Sandbox == "" }) {
 			views = append(views, s.viewTemplate(tags[0]))
@@ -85,19 +89,25 @@ func (s *server) templates() (views []templateView) {
 			})
 		}
 	}
-	return views
+	return views, nil
 }
 
 func (v templateView) position() position { return position{v.CreatedAt.UnixNano(), v.TemplateID} }
 
 func (s *server) listTemplates(c *fasthttp.RequestCtx) error {
-	views := s.templates()
+	views, err := s.templates()
+	if err != nil {
+		return err
+	}
 	slices.SortFunc(views, func(a, b templateView) int { return b.position().compare(a.position()) })
 	return reply(c, fasthttp.StatusOK, orEmpty(views))
 }
 
 func (s *server) pageTemplates(c *fasthttp.RequestCtx) error {
-	views, err := page(c, s.templates(), false, templateView.position)
+	views, err := s.templates()
+	if err == nil {
+		views, err = page(c, views, false, templateView.position)
+	}
 	if err != nil {
 		return err
 	}
@@ -116,7 +126,7 @@ func (s *server) tagsOf(c *fasthttp.RequestCtx) ([]template.Entry, error) {
 			return nil, err
 		}
 	}
-	return s.Templates.Tags(ref.Name)
+	return s.Templates.Tags(s.stopping, ref.Name)
 }
 
 func (s *server) templateInfo(c *fasthttp.RequestCtx) error {

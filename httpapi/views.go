@@ -95,7 +95,7 @@ type snapshotView struct {
 }
 
 func viewSnapshot(e template.Entry) snapshotView {
-	v := snapshotView{SnapshotID: e.Ref(), Names: []string{}, Durable: e.Durable()}
+	v := snapshotView{SnapshotID: e.Ref(), Names: []string{}, Durable: e.Durable}
 	if e.Name != "" {
 		v.Names = append(v.Names, template.Namespace+"/"+e.Name)
 	}

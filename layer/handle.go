@@ -13,13 +13,13 @@ var errHandleClosed = fmt.Errorf("layer: %w", fs.ErrClosed)
 // Handle is a Layer whose backing can be swapped for an equal one while it is
 // being read, such as a staged layer for its packed copy.
 type Handle struct {
-	size    int64
-	extents []Extent
+	size int64
 
 	swapping sync.Mutex // held until the old backing is closed, so that Close outlasts a Replace
 
 	mu      sync.RWMutex // never held across a read
 	current *backing     // nil once closed
+	extents []Extent
 }
 
 type backing struct {
@@ -36,8 +36,12 @@ func NewHandle(l Layer, c io.Closer) *Handle {
 // Size is that of the first backing.
 func (h *Handle) Size() int64 { return h.size }
 
-// Extents are those of the first backing.
-func (h *Handle) Extents() []Extent { return h.extents }
+// Extents are those of the latest backing.
+func (h *Handle) Extents() []Extent {
+	h.mu.RLock()
+	defer h.mu.RUnlock()
+	return h.extents
+}
 
 // ReadAt reads the current backing. After Close its error wraps fs.ErrClosed.
 func (h *Handle) ReadAt(p []byte, off int64) (int, error) {
@@ -53,8 +57,9 @@ func (h *Handle) ReadAt(p []byte, off int64) (int, error) {
 	return b.layer.ReadAt(p, off)
 }
 
-// Replace sends new reads to l, which must hold the same bytes, then waits for
-// the reads of the old backing and closes it. It owns c, which may be nil,
+// Replace sends new reads to l, which must hold the same bytes and may add those
+// of layers below, then waits for the reads of the old backing and closes it.
+// It owns c, which may be nil,
 // whatever happens: if the handle is closed or l has another size, it closes c.
 func (h *Handle) Replace(l Layer, c io.Closer) error {
 	h.swapping.Lock()
@@ -80,9 +85,15 @@ func (h *Handle) Close() error {
 }
 
 func (h *Handle) swap(next *backing) (old *backing) {
+	var extents []Extent
+	if next != nil {
+		extents = next.layer.Extents()
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	old, h.current = h.current, next
+	if old, h.current = h.current, next; next != nil {
+		h.extents = extents
+	}
 	return old
 }
 

@@ -24,7 +24,7 @@ type Volume struct {
 	head *head // nil once closed
 	cuts []*Handle
 
-	// mu guards owners and the fields of head, among those who share gate.
+	// mu guards owners, the entries of cuts and the fields of head, among those who share gate.
 	mu sync.RWMutex
 	// owners says which cut holds each range ever written; the head is the one
 	// after the last. Writes keep it current, which leaves Cut nothing to merge.
@@ -70,7 +70,9 @@ func (v *Volume) fill(p []byte, off int64) error {
 	for len(p) > 0 {
 		n, below, err := v.readHead(p, off)
 		if below != nil {
-			err = readFull(below, p[:n], off)
+			if err = readFull(below, p[:n], off); err != nil && v.moved(off, below) {
+				continue
+			}
 		}
 		if err != nil {
 			return err
@@ -78,6 +80,31 @@ func (v *Volume) fill(p []byte, off int64) error {
 		p, off = p[n:], off+n
 	}
 	return nil
+}
+
+// moved reports whether the byte at off is no longer read from l, which may then have been closed.
+func (v *Volume) moved(off int64, l Layer) bool {
+	v.gate.RLock()
+	defer v.gate.RUnlock()
+	if v.head == nil {
+		return false
+	}
+	_, now := v.locate(off, off+1)
+	return now != l
+}
+
+// Absorb reads from the cut into, from now on, what was read from the earlier cut old.
+// into must by now hold all that shows of old, which the caller may then close.
+func (v *Volume) Absorb(into, old *Handle) {
+	v.gate.RLock()
+	defer v.gate.RUnlock()
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for i, cut := range v.cuts {
+		if cut == old {
+			v.cuts[i] = into
+		}
+	}
 }
 
 // readHead fills the first n bytes of p, or names the layer below that has them.

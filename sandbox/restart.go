@@ -23,26 +23,29 @@ func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime) (*Ma
 	}
 	m := &Manager{runtime: rt, records: records, sandboxes: map[string]*sandbox{}}
 	for _, record := range stored {
-		// Even a power cut leaves the base template.
-		if record.Snapshot != "" && snapshots.Empty() {
-			return nil, fmt.Errorf("the repository is empty, though sandbox %s is paused in it: mount it, or delete %s to start afresh", record.ID, records.db.Path())
+		if record.Snapshot != "" && !snapshots.Known() {
+			return nil, fmt.Errorf("the repository does not know this node, though its sandbox %s is paused there: mount or name the right one, or delete %s to start afresh", record.ID, records.db.Path())
 		}
 		m.sandboxes[record.ID] = &sandbox{record: record}
 		m.noteReloaded(record)
 	}
-	for _, s := range m.all() {
-		m.reclaim(s, snapshots)
+	if err := m.each(32, func(s *sandbox) error { return m.reclaim(s, snapshots) }); err != nil {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.closed = true // to the timers that have been set
+		return nil, err
 	}
 	return m, nil
 }
 
-func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) {
-	s.op.Lock()
-	defer s.op.Unlock()
-	var err error
+func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) (err error) {
 	if s.record.Snapshot != "" {
-		if s.paused, err = snapshots.Reclaim(s.record.Pointer); err == nil {
+		s.paused, err = snapshots.Reclaim(s.record.Pointer)
+		if err == nil {
 			s.follow(s.paused)
+			go m.followCompaction(s, s.paused)
+		} else if !errors.Is(err, snapshot.ErrLost) {
+			return err // going on would unpin its layers
 		}
 	}
 	switch {
@@ -53,16 +56,17 @@ func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) {
 	default:
 		m.schedule(s)
 	}
+	return nil
 }
 
-// each runs fn as an operation on every sandbox, a few at a time, and joins the errors.
-func (m *Manager) each(fn func(*sandbox) error) error {
+// each runs fn as an operation on every sandbox, limit at a time, and joins the errors.
+func (m *Manager) each(limit int, fn func(*sandbox) error) error {
 	var (
 		group errgroup.Group
 		mu    sync.Mutex
 		errs  []error
 	)
-	group.SetLimit(2 * runtime.NumCPU())
+	group.SetLimit(limit)
 	for _, s := range m.all() {
 		group.Go(func() error {
 			s.op.Lock()
@@ -82,7 +86,7 @@ func (m *Manager) each(fn func(*sandbox) error) error {
 // their deadlines. One whose deadline has passed expires instead, and one that
 // cannot be restored stays paused.
 func (m *Manager) ResumeSuspended() {
-	err := m.each(func(s *sandbox) (err error) {
+	err := m.each(2*runtime.NumCPU(), func(s *sandbox) (err error) {
 		switch expired := time.Now().After(s.record.EndAt); {
 		case !s.record.Suspended:
 			return nil
@@ -109,7 +113,7 @@ func (m *Manager) Close() error {
 	m.mu.Unlock()
 	m.operations.Wait()
 	defer m.watchers.Wait()
-	return m.each(func(s *sandbox) error {
+	return m.each(2*runtime.NumCPU(), func(s *sandbox) error {
 		if s.machine == nil {
 			return nil
 		}

@@ -45,6 +45,7 @@ func (m *Manager) Fork(id string, count int, timeout time.Duration, request Requ
 		return nil, err
 	}
 	defer snap.Release()
+	snap.Branch()
 	source.Request = request
 	children := m.spawn(snap, source.Options, nil, timeout, count, false)
 	m.noteFork(id, children)
@@ -188,7 +189,7 @@ func (m *Manager) resume(s *sandbox, part Part, running func(*Record)) error {
 // files is given its disk as a power cut would have left it.
 func (m *Manager) partOfPause(s *sandbox, part Part) (*snapshot.Snapshot, error) {
 	if part == Whole {
-		return s.paused.Hold(), nil
+		return s.paused.Compacted(), nil
 	}
 	disk, err := m.runtime.DiskOf(context.Background(), s.paused)
 	if !errors.Is(err, machine.ErrNotFrozen) {

@@ -62,8 +62,20 @@ func (m *Manager) pause(s *sandbox, part Part, suspend bool) error {
 	vm.Stop()
 	s.paused.Release()
 	s.set(func() { s.paused = snap })
+	go m.followCompaction(s, snap)
 	m.announce(s.record.ID, slog.LevelInfo, "sandbox paused", "snapshot", snap.ID)
 	return nil
+}
+
+// followCompaction lets go of the layers that a pause no longer needs once it is durable.
+func (m *Manager) followCompaction(s *sandbox, snap *snapshot.Snapshot) {
+	_ = snap.Durability.Wait(context.Background()) // every commit ends, at the latest with the server
+	s.op.Lock()
+	defer s.op.Unlock()
+	if s.paused == snap && !s.removed {
+		defer snap.Release()
+		s.set(func() { s.paused = snap.Compacted() })
+	}
 }
 
 // Snapshot captures a running sandbox, which carries on. The caller releases the snapshot.

@@ -2,11 +2,13 @@ package snapshot
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"agentenv/internal/fsutil"
 	"agentenv/repo"
@@ -19,12 +21,15 @@ const (
 	lastRetry  = 10 * time.Second
 )
 
-func (s *Store) startCommitLocked(snap *Snapshot) {
-	snap.holds++
+// startCommit takes over a hold on snap.
+func (s *Store) startCommit(snap *Snapshot) {
 	s.committing.Go(func() {
-		defer snap.Release()
-		snap.Durability.err = s.commitUntilDone(snap)
+		err := s.commitUntilDone(snap)
+		snap.Durability.err = err
 		close(snap.Durability.settled)
+		if err == nil || errors.Is(err, ErrLost) { // otherwise it stays staged for the next start
+			snap.Release()
+		}
 	})
 }
 
@@ -32,7 +37,7 @@ func (s *Store) commitUntilDone(snap *Snapshot) error {
 	for wait := firstRetry; ; wait = min(2*wait, lastRetry) {
 		lastTry := s.ctx.Err() != nil
 		err := s.commit(snap)
-		if err == nil {
+		if err == nil || s.abandon(snap) {
 			return nil
 		}
 		slog.Error("a snapshot could not be made durable", "snapshot", snap.ID, "error", err)
@@ -46,78 +51,154 @@ func (s *Store) commitUntilDone(snap *Snapshot) error {
 	}
 }
 
-func (s *Store) commit(snap *Snapshot) (err error) {
-	doc := s.document(snap.Manifest)
-	doc.Node, doc.Layers = snap.node, map[string]storage.Stored{}
-	for _, name := range snap.layers() {
-		info, err := s.commitLayer(snap, name)
-		if errors.Is(err, errAbandoned) {
-			return nil
-		}
-		if err != nil {
-			return err
-		}
-		doc.Layers[name] = info
-	}
-	if !snap.DiskOnly() {
-		// Only this goroutine changes snap.state.
-		if doc.State, err = s.repo.Put(context.Background(), repo.States, snap.ID, fsutil.Bytes(snap.state)); err != nil {
-			return err
-		}
-	}
-	data, err := json.Marshal(doc)
-	if err != nil {
+func (s *Store) commit(snap *Snapshot) error {
+	ctx := context.Background()
+	if err := s.pins.write(snap.units()...); err != nil {
 		return err
 	}
-	if _, err := s.repo.Put(context.Background(), repo.Manifests, manifestName(snap.ID), fsutil.Bytes(data)); err != nil {
+	var parts errgroup.Group
+	var state repo.Info
+	if !snap.DiskOnly() {
+		parts.Go(func() (err error) { // only the commit changes snap.state
+			state, err = s.repo.Put(ctx, repo.States, snap.ID, fsutil.Bytes(snap.state))
+			return err
+		})
+	}
+	for _, stack := range snap.stacks() {
+		parts.Go(func() error { return s.commitStack(snap, *stack) })
+	}
+	if err := parts.Wait(); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	doc := s.documentLocked(snap.Manifest)
+	s.mu.Unlock()
+	doc.State = state
+	if err := write(ctx, s.repo, repo.Manifests, manifestName(snap.ID), doc); err != nil {
 		return err
 	}
 	if err := fsutil.Remove(s.stagedPath(snap.ID)); err != nil {
 		return err
 	}
+	if s.settle(snap, doc) {
+		s.publishOrigins(snap)
+	}
+	return nil
+}
+
+// settle records that snap is durable as doc, and reports whether it is shared.
+func (s *Store) settle(snap *Snapshot, doc document) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	snap.pending, snap.state, snap.stateInfo = false, nil, doc.State
+	if snap.pending, snap.stateInfo = false, doc.State; snap.linger == nil {
+		snap.state = nil
+	}
 	snap.dropFallbackLocked()
+	if len(doc.layers()) == len(snap.layers()) {
+		return snap.shared
+	}
+	next := s.newSnapshotLocked(doc.Manifest)
+	next.Durability, next.stateInfo, next.shared, next.holds = snap.Durability, doc.State, snap.shared, 1
+	s.snapshots[snap.ID], snap.compacted, snap.transient = next, next, true
+	if snap.stopLingeringLocked() {
+		next.lingerLocked(lingerFor)
+	}
+	for _, name := range snap.layers() {
+		if _, kept := doc.Layers[name]; !kept {
+			s.pins.doubt(true, layerUnit(name))
+		}
+	}
+	return snap.shared
+}
+
+// commitStack works upwards, so that a layer chooses what to absorb among layers that will not change.
+func (s *Store) commitStack(snap *Snapshot, stack []string) error {
+	for i := range stack {
+		if err := s.commitLayer(snap, stack[:i], stack[i]); err != nil {
+			return err
+		}
+	}
 	return nil
 }
 
 // errAbandoned means that nothing but its commit holds a snapshot.
 var errAbandoned = errors.New("the snapshot is no longer wanted")
 
-func (s *Store) commitLayer(snap *Snapshot, name string) (storage.Stored, error) {
+func (s *Store) commitLayer(snap *Snapshot, below []string, name string) error {
 	s.mu.Lock()
 	l := s.layers[name]
 	s.mu.Unlock()
 	l.commit.Lock()
 	defer l.commit.Unlock()
-	if l.info != (storage.Stored{}) {
-		return l.info, nil
+	if s.Describe([]string{name})[0].Durable() {
+		return nil
 	}
 	s.packers <- struct{}{}
 	defer func() { <-s.packers }()
 	if s.abandon(snap) {
-		return storage.Stored{}, errAbandoned
+		return errAbandoned
 	}
-	done, err := s.backend.Commit(name)
+	done, err := s.backend.Commit(s.commitArgs(below, name))
 	if err != nil {
-		return storage.Stored{}, err
+		return err
 	}
 	if done.Missing {
-		return storage.Stored{}, fmt.Errorf("layer %s is missing: %w", name, ErrLost)
+		return fmt.Errorf("layer %s is missing: %w", name, ErrLost)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l.info = done.Stored
-	return l.info, nil
+	l.Stored = done.Stored
+	return nil
 }
 
-// abandon reports whether only its commit holds snap, and if so sees that nothing else can.
+// commitArgs offers a layer those below it that it may absorb: not the bottom
+// one, and none from the first that Derive made, since others look for those by name.
+func (s *Store) commitArgs(below []string, name string) storage.CommitArgs {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	args := storage.CommitArgs{Name: name}
+	if s.layers[name].Origin.Key != "" {
+		return args
+	}
+	for i, lower := range slices.Backward(s.withoutAbsorbedLocked(below)) {
+		l := s.layers[lower]
+		if i == 0 || l.Origin.Key != "" {
+			args.Floor = lower
+			break
+		}
+		args.Below = append(args.Below, storage.Below{Layer: storage.Layer{Name: lower, Stored: l.Stored}, Common: l.Common})
+	}
+	return args
+}
+
+// shortenLocked leaves out of m the layers that others of its layers have absorbed.
+func (s *Store) shortenLocked(m Manifest) Manifest {
+	for _, stack := range m.stacks() {
+		*stack = s.withoutAbsorbedLocked(*stack)
+	}
+	return m
+}
+
+func (s *Store) withoutAbsorbedLocked(stack []string) (kept []string) {
+	for i := len(stack) - 1; i >= 0; i-- {
+		kept = append(kept, stack[i])
+		if l := s.layers[stack[i]]; l != nil && l.Over != "" {
+			if floor := slices.Index(stack[:i], l.Over); floor >= 0 {
+				i = floor + 1
+			}
+		}
+	}
+	slices.Reverse(kept)
+	return slices.Clip(kept)
+}
+
+// abandon reports whether only its commit wants snap, and if so sees that nothing else can.
 func (s *Store) abandon(snap *Snapshot) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if snap.holds == 1 {
+	unwanted := snap.holds == 1 && !snap.shared
+	if unwanted {
 		delete(s.snapshots, snap.ID)
 	}
-	return snap.holds == 1
+	return unwanted
 }

@@ -5,8 +5,11 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"log/slog"
 	"slices"
 	"time"
+
+	"agentenv/repo"
 )
 
 // origin says how a layer was made: Key digests the disk below it and the recipe.
@@ -25,18 +28,18 @@ type Step struct {
 	Make func() (*Snapshot, error)
 }
 
-// Derive returns a transient snapshot of what step makes of parent's disk. Make
-// is not called if a layer that it made over that disk is still in use, and
-// callers with the same step take turns, so that one does the work for all.
+// Derive returns a transient snapshot of what step makes of parent's disk. Make is
+// not called if a layer that it made over that disk is still held on this node, or
+// named on any. Callers with the same step take turns, so that one does the work for all.
 func (s *Store) Derive(ctx context.Context, parent *Snapshot, step Step) (_ *Snapshot, reused bool, err error) {
-	key, next := keyOf(parent.Disk[max(0, len(parent.Disk)-1):], step.Recipe), parent.DiskAlone()
+	key, next := keyOf(top(parent.Disk), step.Recipe), parent.DiskAlone()
 	done, err := s.takeTurn(ctx, key)
 	if err != nil {
 		return nil, false, err
 	}
 	defer done()
 	if !step.Fresh {
-		if snap := s.reuse(key, next); snap != nil {
+		if snap := s.reuse(ctx, key, next); snap != nil {
 			return snap, true, nil
 		}
 	}
@@ -46,18 +49,21 @@ func (s *Store) Derive(ctx context.Context, parent *Snapshot, step Step) (_ *Sna
 		return nil, false, err
 	}
 	defer made.Release()
-	added := len(made.Disk) - len(parent.Disk)
-	if added < 0 || added > 1 || !slices.Equal(made.Disk[:len(parent.Disk)], parent.Disk) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch n := len(made.Disk) - 1; {
+	case slices.Equal(top(made.Disk), top(parent.Disk)):
+	case n >= 0 && slices.Equal(top(made.Disk[:n]), top(parent.Disk)):
+		s.indexLocked(made.Disk[n], origin{key, time.Now().UTC()})
+	default:
 		return nil, false, fmt.Errorf("a step made the disk %v out of %v", made.Disk, parent.Disk)
 	}
 	next.Disk = made.Disk
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if added == 1 {
-		s.indexLocked(made.Disk[len(parent.Disk)], origin{key, time.Now().UTC()})
-	}
 	return s.borrowLocked(next), false, nil
 }
+
+// top is the last of names, if there is one.
+func top(names []string) []string { return names[max(0, len(names)-1):] }
 
 func keyOf(top []string, recipe string) string {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q %s", top, recipe))
@@ -90,16 +96,65 @@ func (s *Store) takeTurn(ctx context.Context, key string) (done func(), err erro
 	}, nil
 }
 
-// reuse returns below with the layer that has this key on top, if there is one.
-func (s *Store) reuse(key string, below Manifest) *Snapshot {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	name, known := s.derived[key]
-	if !known {
-		return nil
+// derivation is how other nodes find a layer by its origin's key. It keeps nothing from being collected.
+type derivation struct {
+	Version int        `json:"version"`
+	Layer   string     `json:"layer"`
+	Facts   layerFacts `json:"facts"`
+}
+
+// reuse returns below with the latest layer that has this key on top, if there is one.
+func (s *Store) reuse(ctx context.Context, key string, below Manifest) (snap *Snapshot) {
+	over := func(name string) *Snapshot {
+		m := below
+		m.Disk = append(slices.Clip(m.Disk), name)
+		return s.borrowLocked(m)
 	}
-	below.Disk = append(below.Disk, name)
-	return s.borrowLocked(below)
+	var ours origin
+	s.mu.Lock()
+	if name, known := s.derived[key]; known {
+		snap, ours = over(name), s.layers[name].Origin
+	}
+	s.mu.Unlock()
+
+	// This is only a cache, so a step whose entry is unusable is done again.
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	var theirs derivation
+	if read(ctx, s.repo, repo.Derived, key, &theirs) != nil || theirs.Facts.Origin.Key != key ||
+		!theirs.Facts.Durable() || !validName.MatchString(theirs.Layer) || !theirs.Facts.Origin.At.After(ours.At) {
+		return snap
+	}
+	var objects []object
+	if !theirs.Facts.Foreign() {
+		objects = []object{{repo.Layers, theirs.Layer}}
+	}
+	_ = s.pinning([]unit{layerUnit(theirs.Layer)}, objects, func() {
+		older := snap
+		snap = over(theirs.Layer)
+		s.learnLocked(theirs.Layer, theirs.Facts)
+		s.layers[theirs.Layer].shared, s.layers[theirs.Layer].indexed = true, true
+		if older != nil {
+			older.releaseLocked()
+		}
+	})
+	return snap
+}
+
+// publishOrigins lets other nodes reuse the shared and durable layers that Derive made for snap.
+func (s *Store) publishOrigins(snap *Snapshot) {
+	var fresh []derivation
+	s.mu.Lock()
+	for _, name := range snap.layers() {
+		if l := s.layers[name]; l.shared && l.Durable() && !l.indexed && s.derived[l.Origin.Key] == name {
+			l.indexed, fresh = true, append(fresh, derivation{formatVersion, name, l.layerFacts})
+		}
+	}
+	s.mu.Unlock()
+	err := forEach(s.grace, fresh, func(d derivation) error { return write(s.grace, s.repo, repo.Derived, d.Facts.Origin.Key, d) })
+	if err != nil {
+		slog.Warn("could not index a layer, so its step may be done again", "error", err)
+	}
 }
 
 // indexLocked makes a layer the one for its origin, unless a later one is.
@@ -108,14 +163,14 @@ func (s *Store) indexLocked(name string, o origin) {
 	if l == nil {
 		return
 	}
-	l.origin = o
-	if rival := s.layers[s.derived[o.Key]]; rival == nil || !rival.origin.At.After(o.At) {
+	l.Origin = o
+	if rival := s.layers[s.derived[o.Key]]; rival == nil || !rival.Origin.At.After(o.At) {
 		s.derived[o.Key] = name
 	}
 }
 
 func (s *Store) forgetLayerLocked(name string) {
-	if key := s.layers[name].origin.Key; s.derived[key] == name {
+	if key := s.layers[name].Origin.Key; s.derived[key] == name {
 		delete(s.derived, key)
 	}
 	delete(s.layers, name)

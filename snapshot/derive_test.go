@@ -2,7 +2,6 @@ package snapshot
 
 import (
 	"errors"
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -17,9 +16,7 @@ func (n *node) step(parent *Snapshot, recipe string, made *atomic.Int32) Step {
 	return Step{Recipe: recipe, Make: func() (*Snapshot, error) {
 		made.Add(1)
 		name := ident.New()
-		n.layers.Lock()
-		defer n.layers.Unlock()
-		n.layers.durable[name] = false
+		n.layers.set(func() { n.layers.staged[name] = true })
 		return n.Borrow(Manifest{Disk: slices.Concat(parent.Disk, []string{name})}), nil
 	}}
 }
@@ -55,36 +52,37 @@ func TestDerivedLayersAreSharedWhileInUse(t *testing.T) {
 	n.wantRuns(2, "c", "b").Release() // the same step on another disk
 	n.wantRuns(1, "a", "c").Release()
 
-	shelf, err := OpenShelf[string](n.Store, repo.Images)
-	must(t, err)
-	newer, _ := n.chain(true, "a", "b")
-	for key, disk := range map[string]*Snapshot{"old": ab, "new": newer} {
+	name := func(key string, disk *Snapshot) {
 		kept, err := disk.Keep()
-		must(t, err)
-		must(t, shelf.Put(key, kept, "label of "+key))
+		must(t, errors.Join(err, kept.Durability.Wait(t.Context())))
+		n.name(key, kept)
 		kept.Release()
 		disk.Release()
 	}
+	name("old", ab)
+	newer, _ := n.chain(true, "a", "b")
+	name("new", newer)
 	n.wantRuns(1, "unkept") // still held when the server stops
+	n.restart()
 
-	must(t, n.Close())
-	n.open()
-	shelf, err = OpenShelf[string](n.Store, repo.Images)
-	must(t, errors.Join(err, n.Sweep()))
-	if want := map[string]string{"old": "label of old", "new": "label of new"}; !maps.Equal(shelf.Labels(), want) {
-		t.Fatalf("the shelf has %v", shelf.Labels())
+	for _, n := range []*node{n, n.peer()} {
+		old, err := n.resolve("old")
+		must(t, err)
+		again := n.wantRuns(0, "a", "b")
+		if !slices.Equal(again.Disk, newer.Disk) {
+			t.Fatalf("got %v, want the layers made last, %v", again.Disk, newer.Disk)
+		}
+		again.Release()
+		old.Release()
+		n.restart()
 	}
-	again := n.wantRuns(0, "a", "b")
-	if !slices.Equal(again.Disk, newer.Disk) {
-		t.Fatalf("got %v, want the layers made last, %v", again.Disk, newer.Disk)
-	}
-	again.Release()
 
-	must(t, errors.Join(shelf.Remove("old"), shelf.Remove("new")))
+	n.name("old", nil)
+	n.name("new", nil)
+	n.awaitOnly()
 	n.wantRuns(2, "a", "b").Release()
-	must(t, n.Close())
-	if manifests, _ := Names(n.repo, repo.Manifests); len(n.layers.durable) > 0 || len(manifests) > 0 {
-		t.Fatalf("%v and %v are left", n.layers.durable, manifests)
+	if n.gc(); len(n.list(repo.Derived)) > 0 {
+		t.Fatalf("%v are left", n.list(repo.Derived))
 	}
 }
 

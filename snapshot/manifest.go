@@ -7,13 +7,8 @@ import (
 	"time"
 
 	"agentenv/internal/ident"
-	"agentenv/repo"
-	"agentenv/storage"
 	"agentenv/vmm"
 )
-
-// manifestVersion is the newest manifest format that this build reads, and the one it writes.
-const manifestVersion = 1
 
 // Manifest describes a snapshot. It never changes. One with no memory layers is a
 // disk alone, and needs nothing in particular to restore.
@@ -76,19 +71,4 @@ func (m *Manifest) DiskAlone() Manifest {
 
 func (m *Manifest) layers() []string { return slices.Concat(m.Disk, m.Tools, m.Memory) }
 
-// document is a manifest as it is stored.
-type document struct {
-	Version int `json:"version"`
-	Manifest
-	// Node made the snapshot, and alone may delete it for want of a user.
-	Node string `json:"node"`
-	// Origins are those of the layers that Derive made.
-	Origins map[string]origin `json:"origins,omitempty"`
-
-	// In the repository only.
-	State  repo.Info                 `json:"state,omitzero"`
-	Layers map[string]storage.Stored `json:"layers,omitempty"`
-
-	// In staging only.
-	StagedState []byte `json:"stagedState,omitempty"`
-}
+func (m *Manifest) stacks() []*[]string { return []*[]string{&m.Disk, &m.Tools, &m.Memory} }

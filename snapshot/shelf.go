@@ -1,123 +1,302 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
-	"log/slog"
+	"hash/maphash"
+	"math"
+	"slices"
+	"strings"
 	"sync"
+	"time"
 
 	"agentenv/internal/format"
-	"agentenv/internal/fsutil"
 	"agentenv/repo"
 )
 
-// shelfVersion is the newest format of a shelf's entry that this build reads, and the one it writes.
-const shelfVersion = 1
+const (
+	// lookupTimeout lets a request fail with its cause before its client gives up.
+	lookupTimeout = 20 * time.Second
+	// A name is written before its snapshot is durable. For so long after another
+	// node has written one, a missing manifest is taken to be on its way.
+	arrivalWindow = 10 * time.Minute
+	arrivalWait   = 30 * time.Second
+)
 
-// Shelf holds snapshots under keys, each with a label of type T, across
-// restarts. It is safe for concurrent use.
-type Shelf[T any] struct {
-	repo *repo.Repo
-	kind repo.Kind
+// ErrNotYet means that a snapshot is known only to the node that is still making it durable.
+var ErrNotYet = errors.New("another node has yet to make it durable")
 
-	change sync.Mutex // held across I/O, and taken before mu
+// Gone reports whether an error of Hold says that the snapshot will never be whole.
+func Gone(err error) bool { return errors.Is(err, ErrLost) || missing(err) }
 
-	mu      sync.Mutex
-	entries map[string]shelved[T]
+// shelfKinds are the kinds whose objects name snapshots.
+var shelfKinds = []repo.Kind{repo.Templates, repo.Images, repo.Blanks}
+
+// Record is what a shelf stores under one key. One with no pointers is not stored.
+type Record interface {
+	// Title is what people know it by.
+	Title() string
+	Pointers() []Pointer
 }
 
-type shelved[T any] struct {
-	Version  int    `json:"version"`
-	Key      string `json:"key"`
-	Snapshot string `json:"snapshot"`
-	Label    T      `json:"label"`
-
-	held *Snapshot
+// shelved is a record as it is stored. A collector needs nothing of its body.
+type shelved struct {
+	Version  int             `json:"version"`
+	Title    string          `json:"title"`
+	Pointers []Pointer       `json:"pointers"`
+	Node     string          `json:"node"`
+	Written  time.Time       `json:"written"`
+	Body     json.RawMessage `json:"body"`
 }
 
-// OpenShelf loads the entries of a kind, and holds their snapshots.
-func OpenShelf[T any](s *Store, kind repo.Kind) (*Shelf[T], error) {
-	shelf := &Shelf[T]{repo: s.repo, kind: kind, entries: map[string]shelved[T]{}}
-	names, err := Names(s.repo, kind)
+// Shelf names snapshots in the repository, which keeps them for as long as they
+// are named. Every use reads the name afresh, so that no node starts what it no
+// longer stands for. Keys are lower-case letters and digits. It is safe for concurrent use.
+type Shelf[T Record] struct {
+	store   *Store
+	kind    repo.Kind
+	prefix  string // of the records that are one node's own
+	seed    maphash.Seed
+	writing [64]sync.Mutex // by key
+	own     sync.Map       // those records by key, as no other node changes them
+}
+
+// SharedShelf returns the records of a kind that every node sees.
+func SharedShelf[T Record](s *Store, kind repo.Kind) *Shelf[T] {
+	return &Shelf[T]{store: s, kind: kind, seed: maphash.MakeSeed()}
+}
+
+// OwnShelf returns the records of a kind that only this node sees. What they name
+// stays held once it has been used, and so needs no answer from the repository.
+func OwnShelf[T Record](s *Store, kind repo.Kind) *Shelf[T] {
+	shelf := SharedShelf[T](s, kind)
+	shelf.prefix = s.node + "."
+	return shelf
+}
+
+// Key makes a key of any text.
+func Key(text string) string { return keyOf(nil, text) }
+
+func (s *Shelf[T]) name(key string) string { return s.prefix + key + ".json" }
+
+func (s *Shelf[T]) lock(key string) (unlock func()) {
+	mu := &s.writing[maphash.String(s.seed, key)%uint64(len(s.writing))]
+	mu.Lock()
+	return mu.Unlock
+}
+
+// load gives an empty record for a key that has none.
+func (s *Shelf[T]) load(key string) (stored shelved, version repo.Version, err error) {
+	ctx, cancel := context.WithTimeout(s.store.grace, lookupTimeout)
+	defer cancel()
+	data, version, err := s.store.repo.Load(ctx, s.kind, s.name(key))
+	if err == nil {
+		err = format.Open(data, formatVersion, &stored)
+	}
+	return stored, version, unreadable(s.kind, s.name(key), unlessMissing(err))
+}
+
+func (s *Shelf[T]) lookUp(key string) (stored shelved, err error) {
+	if s.prefix == "" {
+		stored, _, err = s.load(key)
+		return stored, err
+	}
+	if cached, ok := s.own.Load(key); ok {
+		return cached.(shelved), nil
+	}
+	defer s.lock(key)()
+	if stored, _, err = s.load(key); stored.Body != nil && err == nil {
+		s.own.Store(key, stored)
+	}
+	return stored, err
+}
+
+func (s *Shelf[T]) decode(key string, stored shelved) (record T, err error) {
+	if stored.Body != nil {
+		err = json.Unmarshal(stored.Body, &record)
+	}
+	return record, unreadable(s.kind, s.name(key), err)
+}
+
+// Read returns a key's record, or the zero one.
+func (s *Shelf[T]) Read(key string) (record T, err error) {
+	stored, err := s.lookUp(key)
+	if err != nil {
+		return record, err
+	}
+	return s.decode(key, stored)
+}
+
+// All returns every record, in no order.
+func (s *Shelf[T]) All(ctx context.Context) (records []T, err error) {
+	entries, err := s.store.repo.List(ctx, s.kind, s.prefix)
 	if err != nil {
 		return nil, err
 	}
-	for _, name := range names {
-		var entry shelved[T]
-		data, err := s.repo.Read(context.Background(), kind, name)
+	var mu sync.Mutex
+	err = forEach(ctx, entries, func(e repo.Entry) error {
+		key, ours := strings.CutSuffix(strings.TrimPrefix(e.Name, s.prefix), ".json")
+		if !ours || strings.Contains(key, ".") {
+			return nil
+		}
+		record, err := s.Read(key)
+		if err == nil && len(record.Pointers()) > 0 {
+			mu.Lock()
+			defer mu.Unlock()
+			records = append(records, record)
+		}
+		return err
+	})
+	return records, err
+}
+
+// Hold holds the snapshot whose id pick finds in a key's record. It is nil if the id is empty.
+func (s *Shelf[T]) Hold(key string, pick func(T) (id string)) (record T, _ *Snapshot, err error) {
+	var tried string
+	var failure error
+	for start := time.Now(); ; {
+		stored, err := s.lookUp(key)
 		if err == nil {
-			err = format.Decode(data, shelfVersion, &entry)
+			record, err = s.decode(key, stored)
 		}
 		if err != nil {
-			return nil, fmt.Errorf("cannot read %s/%s in the repository: %w", kind, name, err)
+			return record, nil, err
 		}
-		if entry.held, err = s.Get(entry.Snapshot); err != nil {
-			slog.Warn("a snapshot is missing from the repository, and will be made again", "kind", kind, "key", entry.Key)
-			if err := s.repo.Delete(context.Background(), kind, name); err != nil {
-				return nil, err
+		id := pick(record)
+		if id == "" {
+			return record, nil, nil
+		}
+		if id == tried { // so it was not collected after a change of the name
+			switch waited := time.Since(start); {
+			case !errors.Is(failure, errAbsent):
+				return record, nil, fmt.Errorf("snapshot %s is damaged: %w", id, failure)
+			case stored.Node == s.store.node || time.Since(stored.Written) > arrivalWindow:
+				return record, nil, lost(id)
+			case waited > arrivalWait:
+				return record, nil, fmt.Errorf("snapshot %s: %w", id, ErrNotYet)
+			default:
+				time.Sleep(10*time.Millisecond + waited/8)
 			}
-			continue
 		}
-		shelf.entries[entry.Key] = entry
+		snap, err := s.store.take(id)
+		if err == nil {
+			s.keep(snap)
+		}
+		if !missing(err) && !errors.Is(err, errAbsent) {
+			return record, snap, err
+		}
+		tried, failure = id, err
 	}
-	return shelf, nil
 }
 
-func entryName(key string) string { return keyOf(nil, key) + ".json" }
-
-// Get holds the snapshot under key, and returns nil if there is none.
-func (s *Shelf[T]) Get(key string) (*Snapshot, T) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	entry, ok := s.entries[key]
-	if !ok {
-		return nil, entry.Label
+func (s *Shelf[T]) keep(snap *Snapshot) {
+	wait := lingerFor
+	if s.prefix != "" {
+		wait = math.MaxInt64
 	}
-	return entry.held.Hold(), entry.Label
+	s.store.mu.Lock()
+	defer s.store.mu.Unlock()
+	cmp.Or(snap.compacted, snap).lingerLocked(wait)
 }
 
-// Labels returns every entry's label by its key.
-func (s *Shelf[T]) Labels() map[string]T {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	labels := make(map[string]T, len(s.entries))
-	for key, entry := range s.entries {
-		labels[key] = entry.Label
+// Update stores what change makes of a key's record, and calls it again if another
+// node was quicker. The only snapshot that it may newly name is adding, which may be nil.
+func (s *Shelf[T]) Update(key string, adding *Snapshot, change func(*T) error) (record T, err error) {
+	defer s.lock(key)()
+	for {
+		old, version, err := s.load(key)
+		if err == nil {
+			record, err = s.decode(key, old)
+		}
+		if err == nil {
+			err = change(&record)
+		}
+		if err != nil {
+			return record, err
+		}
+		if err = s.replace(key, old, version, record, adding); !errors.Is(err, repo.ErrConflict) {
+			return record, err
+		}
 	}
-	return labels
 }
 
-// Put holds snap in place of what key had. A power cut before snap is durable leaves key with nothing.
-func (s *Shelf[T]) Put(key string, snap *Snapshot, label T) error {
-	entry := shelved[T]{Version: shelfVersion, Key: key, Snapshot: snap.ID, Label: label}
-	data, err := json.Marshal(entry)
+func (s *Shelf[T]) replace(key string, old shelved, version repo.Version, record T, adding *Snapshot) (err error) {
+	next := shelved{formatVersion, record.Title(), record.Pointers(), s.store.node, time.Now().UTC(), nil}
+	var data []byte
+	if len(next.Pointers) > 0 {
+		if next.Body, err = json.Marshal(record); err != nil {
+			return err
+		}
+		if data, err = format.Seal(next); err != nil {
+			return err
+		}
+	} else if version == "" {
+		return nil
+	}
+	named := adding != nil && next.names(adding.ID)
+	if named {
+		s.store.publish(adding)
+	}
+	err = s.store.repo.Swap(context.Background(), s.kind, s.name(key), version, data)
+	if s.own.Delete(key); s.prefix != "" && err == nil && data != nil {
+		s.own.Store(key, next)
+	}
+	if named {
+		s.store.pins.doubt(err != nil, adding.units()...)
+	}
 	if err != nil {
 		return err
 	}
-	s.change.Lock()
-	defer s.change.Unlock()
-	if _, err := s.repo.Put(context.Background(), s.kind, entryName(key), fsutil.Bytes(data)); err != nil {
-		return err
+	if named {
+		s.keep(adding)
+		s.store.publishOrigins(adding)
 	}
-	entry.held = snap.Hold()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.entries[key].held.Release()
-	s.entries[key] = entry
+	for _, p := range old.Pointers {
+		if !next.names(p.Snapshot) {
+			s.store.unname(p.Snapshot)
+		}
+	}
 	return nil
 }
 
-// Remove lets go of what key has, if anything.
-func (s *Shelf[T]) Remove(key string) error {
-	s.change.Lock()
-	defer s.change.Unlock()
-	if err := s.repo.Delete(context.Background(), s.kind, entryName(key)); err != nil {
-		return err
-	}
+func (s shelved) names(id string) bool {
+	return slices.ContainsFunc(s.Pointers, func(p Pointer) bool { return p.Snapshot == id })
+}
+
+// publish prepares a snapshot for being found by other nodes.
+func (s *Store) publish(snap *Snapshot) {
+	snap.Branch()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.entries[key].held.Release()
-	delete(s.entries, key)
-	return nil
+	cmp.Or(snap.compacted, snap).shareLocked()
+}
+
+// unname has a snapshot that lost a name collected, as soon as nothing uses it.
+func (s *Store) unname(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if snap := s.snapshots[id]; snap != nil {
+		s.pins.doubt(true, snap.units()...)
+		snap.stopLingeringLocked()
+	}
+	signal(s.garbage)
+}
+
+// Supersede is Succeed for a name, whose old pointer is all that this node may know of it.
+func (s *Snapshot) Supersede(old Pointer) (Pointer, error) {
+	for _, id := range []string{old.Snapshot, old.Fallback} {
+		if id == "" || s.Durability.Durable() {
+			break
+		}
+		earlier, err := s.store.take(id)
+		if errors.Is(err, errAbsent) || missing(err) {
+			continue
+		}
+		defer earlier.Release()
+		return s.Succeed(earlier), err
+	}
+	return Pointer{Snapshot: s.ID}, nil
 }

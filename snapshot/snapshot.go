@@ -1,23 +1,28 @@
-// Package snapshot keeps snapshots: their manifests, the work of making them
-// durable, and the deletion of what nothing uses.
+// Package snapshot keeps snapshots: their manifests and names, the work of making
+// them durable, and the deletion of what nothing uses. A node has in memory only
+// those that it holds, however many the repository has.
 //
 // Invariants:
-//   - A snapshot exists while something holds it, and a layer while a snapshot
-//     names it. Holds are not stored: at start, owners take theirs again and
-//     Sweep deletes the rest.
+//   - A snapshot exists while a name has it or a node holds it, and a layer while such a snapshot does.
+//   - Whatever a node holds in the repository, it has pinned there. See collect.go for why that is enough.
+//   - What has never had a name is private to its node, which deletes it with
+//     the last hold. All else is deleted only by a collection.
 //   - A snapshot can be restored from the moment it is added. It survives a
 //     crash of the server when Add returns, and a power cut once it is durable.
-//   - A manifest reaches the repository after everything that it names.
-//   - A layer is only ever laid over the stack that it was cut from, so the name
-//     of a disk's top layer identifies the whole disk.
+//   - A manifest reaches the repository after everything that it names, and leaves before.
+//   - A layer is only ever laid over the contents that it was cut from, so the name
+//     of a disk's top layer identifies the whole disk, however it has been compacted.
 //
-// Lock order: layerRecord.commit, then Store.mu, which is never held across I/O.
+// Lock order: Store.collecting, Shelf.writing or layerRecord.commit; then pins.trimming;
+// then Store.mu; then pins.mu. The last two are never held across I/O.
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"agentenv/internal/fsutil"
 	"agentenv/repo"
@@ -33,16 +38,18 @@ type Snapshot struct {
 	Durability *Durability
 
 	store *Store
-	node  string
-	// transient snapshots only hold layers. They are not stored, nor found by id.
-	transient bool
 
 	// Guarded by Store.mu.
-	holds     int
-	pending   bool      // until it is durable
-	fallback  *Snapshot // held until then
-	state     []byte    // until then
-	stateInfo repo.Info // from then on
+	holds int
+	// transient snapshots only hold layers. They are not stored, nor found by id.
+	transient bool
+	shared    bool        // other nodes may know of it
+	linger    *time.Timer // has a hold, while it is likely to be asked for again
+	compacted *Snapshot   // held; the same snapshot with fewer layers, which has taken this one's place
+	pending   bool        // until it is durable
+	fallback  *Snapshot   // held until then
+	state     []byte      // until then, and while it lingers
+	stateInfo repo.Info   // from then on
 }
 
 // Hold adds a hold on a snapshot that the caller already holds.
@@ -53,8 +60,26 @@ func (s *Snapshot) Hold() *Snapshot {
 	return s
 }
 
-// Release gives up a hold. The last one has the snapshot deleted in the
-// background. A nil snapshot has none.
+// Compacted is Hold, but of the snapshot as its commit left it, which may need
+// fewer layers. The others are freed once no one holds s itself.
+func (s *Snapshot) Compacted() *Snapshot {
+	s.store.mu.Lock()
+	defer s.store.mu.Unlock()
+	latest := cmp.Or(s.compacted, s)
+	latest.holds++
+	return latest
+}
+
+// Branch says that several machines will build on s, so that each should not compact a copy of it.
+func (s *Snapshot) Branch() {
+	s.store.mu.Lock()
+	defer s.store.mu.Unlock()
+	for _, name := range s.layers() {
+		s.store.layers[name].Common = true
+	}
+}
+
+// Release gives up a hold. A nil snapshot has none.
 func (s *Snapshot) Release() {
 	if s == nil {
 		return
@@ -88,8 +113,9 @@ func (s *Snapshot) Succeed(old *Snapshot) Pointer {
 	if old == nil || !s.pending {
 		return Pointer{Snapshot: s.ID}
 	}
-	s.dropFallbackLocked()
+	old = cmp.Or(old.compacted, old)
 	old.holds++
+	s.dropFallbackLocked()
 	s.fallback = old
 	return Pointer{Snapshot: s.ID, Fallback: old.ID}
 }
@@ -101,23 +127,6 @@ func (s *Snapshot) dropFallbackLocked() {
 	}
 }
 
-// Reclaim takes an owner's hold again at start. If its latest snapshot is lost,
-// that is the error, and the hold is on the fallback if there is one.
-func (s *Store) Reclaim(p Pointer) (*Snapshot, error) {
-	latest, err := s.Get(p.Snapshot)
-	s.mu.Lock()
-	fallback := s.snapshots[p.Fallback]
-	if fallback != nil && err != nil {
-		fallback.holds++
-	}
-	s.mu.Unlock()
-	if err != nil {
-		return fallback, err
-	}
-	latest.Succeed(fallback)
-	return latest, nil
-}
-
 // Saved returns the VMM's state.
 func (s *Snapshot) Saved() (vmm.Saved, error) {
 	s.store.mu.Lock()
@@ -125,12 +134,17 @@ func (s *Snapshot) Saved() (vmm.Saved, error) {
 	s.store.mu.Unlock()
 	if state == nil {
 		var err error
-		if state, err = s.store.repo.Read(context.Background(), repo.States, s.ID); err != nil {
+		if state, err = s.store.repo.Read(s.store.grace, repo.States, s.ID); err != nil {
 			return vmm.Saved{}, fmt.Errorf("read the VMM state of snapshot %s: %w", s.ID, err)
 		}
 		if got, err := repo.Measure(fsutil.Bytes(state)); err != nil || got != want {
 			return vmm.Saved{}, fmt.Errorf("the VMM state of snapshot %s is damaged: its checksum is wrong", s.ID)
 		}
+		s.store.mu.Lock()
+		if s.linger != nil {
+			s.state = state
+		}
+		s.store.mu.Unlock()
 	}
 	return vmm.Saved{Version: s.VMMVersion, State: state}, nil
 }

@@ -2,7 +2,6 @@ package snapshot
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -12,6 +11,10 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"agentenv/internal/format"
 	"agentenv/internal/fsutil"
@@ -19,11 +22,14 @@ import (
 	"agentenv/storage"
 )
 
+// closeGrace is how long Close waits for a repository to take deletions.
+const closeGrace = 10 * time.Second
+
 // Layers is the storage process, as far as a Store needs it.
 type Layers interface {
-	Commit(name string) (storage.Committed, error)
+	Commit(storage.CommitArgs) (storage.Committed, error)
 	Drop(name string) error
-	Layers() ([]string, error)
+	Staged() ([]string, error)
 }
 
 // Config is what a Store works with.
@@ -32,21 +38,35 @@ type Config struct {
 	Layers Layers
 	Staged string // directory for the manifests that are not yet durable
 	Node   string
+	// CollectEvery is the longest that the repository goes without a collection, or zero for no limit.
+	CollectEvery time.Duration
 }
 
-// Store is every snapshot on this node. It is safe for concurrent use.
+// Store is the snapshots that this node holds, and its way to all others. It is safe for concurrent use.
 type Store struct {
 	repo    *repo.Repo
 	backend Layers
 	staged  string
 	node    string
+	known   bool // the repository had heard of this node
+	pins    *pins
+	// announced is set once Sweep has told the repository of this node.
+	announced atomic.Bool
 
-	ctx        context.Context // ends when commits should stop retrying
+	ctx        context.Context // ends when commits should stop retrying, and upkeep stop
 	stop       context.CancelFunc
+	grace      context.Context // ends soon after, for work that may be left undone
+	endGrace   context.CancelFunc
 	committing sync.WaitGroup
 	deleting   sync.WaitGroup
+	upkeep     sync.WaitGroup
 	packers    chan struct{} // bounds the CPU that commits take from guests
 	deleters   chan struct{}
+	taking     singleflight.Group
+
+	collectEvery time.Duration
+	collecting   chan struct{} // held by a collection
+	garbage      chan struct{} // asks for one
 
 	mu        sync.Mutex
 	snapshots map[string]*Snapshot
@@ -56,45 +76,44 @@ type Store struct {
 }
 
 type layerRecord struct {
-	// Guarded by Store.mu.
-	users  int // snapshots that name it
-	origin origin
-
 	commit sync.Mutex
-	info   storage.Stored // zero until it is durable
+
+	// Guarded by Store.mu.
+	layerFacts
+	users   int  // snapshots that name it
+	shared  bool // other nodes may know of it
+	indexed bool // other nodes can find it by its origin
 }
 
-// Open loads the snapshots in the repository and in staging. It changes nothing until Sweep.
-func Open(cfg Config) (*Store, error) {
+// Open finds what an earlier server had pinned and staged. It changes nothing until Sweep.
+func Open(cfg Config) (_ *Store, err error) {
+	packers := max(2, runtime.NumCPU()/4)
+	if !cfg.Repo.Local() {
+		packers *= 4 // they mostly wait
+	}
 	s := &Store{
 		repo: cfg.Repo, backend: cfg.Layers, staged: cfg.Staged, node: cfg.Node,
-		packers:   make(chan struct{}, max(1, runtime.NumCPU()/4)),
-		deleters:  make(chan struct{}, 4),
+		packers: make(chan struct{}, packers), deleters: make(chan struct{}, packers),
+		collectEvery: cfg.CollectEvery, collecting: make(chan struct{}, 1), garbage: make(chan struct{}, 1),
 		snapshots: map[string]*Snapshot{}, layers: map[string]*layerRecord{},
 		derived: map[string]string{}, deriving: map[string]chan struct{}{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
-	return s, errors.Join(s.loadCommitted(), s.loadStaged())
+	s.grace, s.endGrace = context.WithCancel(context.Background())
+	_, err = s.repo.Stat(s.ctx, repo.Nodes, s.node)
+	if s.known = err == nil; unlessMissing(err) != nil {
+		return nil, err
+	}
+	if s.pins, err = openPins(s.ctx, s.repo, s.node); err != nil {
+		return nil, err
+	}
+	return s, s.loadStaged()
 }
 
-func manifestName(id string) string { return id + ".json" }
+// Known reports whether this node had used the repository before, and has not been forgotten.
+func (s *Store) Known() bool { return s.known }
 
 func (s *Store) stagedPath(id string) string { return filepath.Join(s.staged, manifestName(id)) }
-
-func (s *Store) loadCommitted() error {
-	names, err := Names(s.repo, repo.Manifests)
-	if err != nil {
-		return err
-	}
-	for _, name := range names {
-		data, err := s.repo.Read(context.Background(), repo.Manifests, name)
-		if err := s.load(name, data, err, false); err != nil {
-			// Going on without it would have Sweep delete its layers.
-			return fmt.Errorf("cannot read %s/%s in the repository: %w", repo.Manifests, name, err)
-		}
-	}
-	return nil
-}
 
 func (s *Store) loadStaged() error {
 	entries, err := os.ReadDir(s.staged)
@@ -103,74 +122,92 @@ func (s *Store) loadStaged() error {
 	}
 	for _, e := range entries {
 		path := filepath.Join(s.staged, e.Name())
-		id, whole := strings.CutSuffix(e.Name(), ".json")
-		if !whole || s.snapshots[id] != nil { // never acknowledged, or already committed
-			err = os.Remove(path)
-		} else {
-			data, readErr := os.ReadFile(path)
-			err = s.load(e.Name(), data, readErr, true)
-		}
-		if err != nil {
+		if err := s.loadStagedFile(path); err != nil {
 			return fmt.Errorf("cannot read %s: %w", path, err)
 		}
 	}
 	return nil
 }
 
-func (s *Store) load(name string, data []byte, err error, staged bool) error {
-	var doc document
-	if err == nil {
-		err = format.Decode(data, manifestVersion, &doc)
+func (s *Store) loadStagedFile(path string) error {
+	id, whole := strings.CutSuffix(filepath.Base(path), ".json")
+	if !whole { // never acknowledged
+		return os.Remove(path)
 	}
+	if _, err := s.repo.Stat(s.ctx, repo.Manifests, manifestName(id)); err == nil {
+		return os.Remove(path)
+	} else if !missing(err) {
+		return err
+	}
+	data, err := os.ReadFile(path)
 	if err != nil {
 		return err
 	}
-	if name != manifestName(doc.ID) {
-		return fmt.Errorf("it describes snapshot %q", doc.ID)
+	doc, err := parseDocument(id, data, true)
+	if err != nil {
+		return err
 	}
-	snap := s.registerLocked(doc, staged)
-	for name, origin := range doc.Origins {
-		s.indexLocked(name, origin)
-	}
-	for name, info := range doc.Layers {
-		if l := s.layers[name]; l != nil {
-			l.info = info
-		}
-	}
-	if !staged {
-		close(snap.Durability.settled)
-	}
+	snap := s.registerLocked(doc, true)
+	snap.holds++ // its commit's
+	snap.shareLocked()
+	s.pins.doubt(true, snap.units()...) // only the repository knows whether it has a name
 	return nil
 }
 
+// registerLocked makes a snapshot that nothing holds yet, and learns what doc says of its layers.
 func (s *Store) registerLocked(doc document, pending bool) *Snapshot {
 	snap := s.newSnapshotLocked(doc.Manifest)
-	snap.node, snap.pending, snap.state, snap.stateInfo = doc.Node, pending, doc.StagedState, doc.State
+	snap.pending, snap.state, snap.stateInfo = pending, doc.StagedState, doc.State
+	if !pending {
+		close(snap.Durability.settled)
+	}
+	for _, name := range snap.layers() {
+		s.learnLocked(name, doc.Layers[name])
+	}
 	s.snapshots[snap.ID] = snap
+	s.pins.hold(snapshotUnit(snap.ID))
 	return snap
+}
+
+func (s *Store) learnLocked(name string, facts layerFacts) {
+	l := s.layers[name]
+	if !l.Durable() {
+		l.Stored = facts.Stored
+	}
+	l.Common = l.Common || facts.Common
+	if facts.Origin.Key != "" {
+		s.indexLocked(name, facts.Origin)
+	}
 }
 
 func (s *Store) newSnapshotLocked(m Manifest) *Snapshot {
 	for _, name := range m.layers() {
 		if s.layers[name] == nil {
 			s.layers[name] = &layerRecord{}
+			s.pins.hold(layerUnit(name))
 		}
 		s.layers[name].users++
 	}
 	return &Snapshot{Manifest: m, Durability: &Durability{settled: make(chan struct{})}, store: s}
 }
 
-// Get holds the snapshot with this id. Since a held snapshot is never deleted,
-// an id from a record that is not found has been lost.
-func (s *Store) Get(id string) (*Snapshot, error) {
+// shareLocked gives up the right to delete s and its layers without a collection.
+func (s *Snapshot) shareLocked() {
+	s.shared = true
+	for _, name := range s.layers() {
+		s.store.layers[name].shared = true
+	}
+}
+
+// Get holds a snapshot that this node holds already, and returns nil for any other.
+func (s *Store) Get(id string) *Snapshot {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	snap := s.snapshots[id]
-	if snap == nil {
-		return nil, fmt.Errorf("capture %s was lost: %w", id, ErrLost)
+	if snap != nil {
+		snap.holds++
 	}
-	snap.holds++
-	return snap, nil
+	return snap
 }
 
 // Describe gives what is known of layers that the caller holds.
@@ -179,43 +216,30 @@ func (s *Store) Describe(names []string) []storage.Layer {
 	defer s.mu.Unlock()
 	layers := make([]storage.Layer, len(names))
 	for i, name := range names {
-		layers[i] = storage.Layer{Name: name, Stored: s.layers[name].info}
+		layers[i] = storage.Layer{Name: name, Stored: s.layers[name].Stored}
 	}
 	return layers
 }
 
-// Names lists the objects of a kind.
-func Names(r *repo.Repo, kind repo.Kind) (names []string, err error) {
-	entries, err := r.List(context.Background(), kind, "")
-	for _, e := range entries {
-		names = append(names, e.Name)
-	}
-	return names, err
-}
-
-// Empty reports whether there is no snapshot at all.
-func (s *Store) Empty() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return len(s.snapshots) == 0
-}
-
 // Add registers a capture, whose new layers are staged, and starts making it
 // durable. The snapshot is held and whole even if there is an error, which says
-// that it would not survive a crash and so must not be acknowledged.
+// that it would not survive a crash and so must not be acknowledged. It has only
+// those of m's layers that compaction has not made needless.
 func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) {
-	doc := s.document(m)
+	s.mu.Lock()
+	doc := s.documentLocked(m)
+	s.mu.Unlock()
 	doc.StagedState = state
 	err := s.stage(doc)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	snap := s.registerLocked(doc, true)
-	snap.holds++
-	s.startCommitLocked(snap)
+	snap.holds += 2 // the caller's and the commit's
+	s.startCommit(snap)
 	return snap, err
 }
 
-// Borrow returns a transient snapshot, which keeps m's layers from being deleted
+// Borrow is Add for a transient snapshot, which keeps its layers from being deleted
 // while it is held, and is not stored. They must be new, or held by the caller.
 func (s *Store) Borrow(m Manifest) *Snapshot {
 	s.mu.Lock()
@@ -224,106 +248,87 @@ func (s *Store) Borrow(m Manifest) *Snapshot {
 }
 
 func (s *Store) borrowLocked(m Manifest) *Snapshot {
-	snap := s.newSnapshotLocked(m)
+	snap := s.newSnapshotLocked(s.shortenLocked(m))
 	snap.transient, snap.holds = true, 1
 	close(snap.Durability.settled)
 	return snap
 }
 
-func (s *Store) document(m Manifest) document {
+// Adopt is Borrow for a manifest with a new layer that is never staged: put makes it durable.
+func (s *Store) Adopt(m Manifest, name string, put func() (storage.Stored, error)) (*Snapshot, error) {
+	snap := s.Borrow(m)
+	err := s.pins.write(layerUnit(name))
+	var stored storage.Stored
+	if err == nil {
+		stored, err = put()
+	}
+	if err != nil {
+		snap.Release()
+		return nil, err
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	doc := document{Version: manifestVersion, Manifest: m, Node: s.node, Origins: map[string]origin{}}
-	for _, name := range slices.Concat(m.Disk, m.Tools) {
-		if l := s.layers[name]; l != nil && l.origin.Key != "" {
-			doc.Origins[name] = l.origin
+	s.layers[name].Stored = stored
+	return snap, nil
+}
+
+func (s *Store) documentLocked(m Manifest) document {
+	doc := document{Version: formatVersion, Manifest: s.shortenLocked(m), Layers: map[string]layerFacts{}}
+	for _, name := range doc.layers() {
+		if l := s.layers[name]; l != nil {
+			doc.Layers[name] = l.layerFacts
 		}
 	}
 	return doc
 }
 
 func (s *Store) stage(doc document) error {
-	data, err := json.Marshal(doc)
+	data, err := format.Seal(doc)
 	if err != nil {
 		return err
 	}
 	return fsutil.Replace(s.stagedPath(doc.ID), s.staged, 0o600, fsutil.Bytes(data))
 }
 
-// Sweep finishes what an earlier server left: it resumes commits, and deletes
-// the snapshots, states and layers that nothing uses. It is called once, after
-// every owner has taken its holds and before any VM is started.
+// Sweep finishes what an earlier server left: it resumes commits, lets go of what
+// nothing holds, and starts the upkeep. It is called once, after every owner has
+// taken its holds and before any VM is started.
 func (s *Store) Sweep() error {
-	layers, err := s.backend.Layers()
+	staged, err := s.backend.Staged()
 	if err != nil {
 		return err
 	}
-	states, err := Names(s.repo, repo.States)
-	if err != nil {
+	if err := errors.Join(s.announce(s.ctx, false), s.repo.Delete(s.ctx, repo.Collectors, s.node)); err != nil {
 		return err
 	}
 	s.mu.Lock()
-	layers = slices.DeleteFunc(layers, func(name string) bool { return s.layers[name] != nil })
-	states = slices.DeleteFunc(states, func(id string) bool { return s.snapshots[id] != nil })
+	staged = slices.DeleteFunc(staged, func(name string) bool { return s.layers[name] != nil })
 	for _, snap := range s.snapshots {
-		if snap.node != s.node {
-			snap.holds++ // for a user that we cannot see, as when the records have been moved away
-		}
-		if snap.holds == 0 {
-			s.discardLocked(snap)
-		} else if snap.pending {
-			s.startCommitLocked(snap)
+		if snap.pending {
+			s.startCommit(snap)
 		}
 	}
 	s.mu.Unlock()
-	for _, name := range layers {
+	for _, name := range staged {
 		err = errors.Join(err, s.backend.Drop(name))
 	}
-	for _, id := range states {
-		err = errors.Join(err, s.repo.Delete(context.Background(), repo.States, id))
-	}
-	return err
-}
-
-func (s *Store) discardLocked(snap *Snapshot) {
-	delete(s.snapshots, snap.ID)
-	snap.dropFallbackLocked()
-	var unused []string
-	for _, name := range snap.layers() {
-		if s.layers[name].users--; s.layers[name].users == 0 {
-			s.forgetLayerLocked(name)
-			unused = append(unused, name)
-		}
-	}
-	s.deleting.Go(func() {
-		s.deleters <- struct{}{}
-		defer func() { <-s.deleters }()
-		if err := s.remove(snap, unused); err != nil {
-			slog.Warn("could not delete a snapshot; the next start will", "snapshot", snap.ID, "error", err)
-		}
-	})
-}
-
-// remove deletes the manifest first, so that none ever names a missing part.
-func (s *Store) remove(snap *Snapshot, layers []string) (err error) {
-	if id := snap.ID; !snap.transient {
-		if err := errors.Join(fsutil.Remove(s.stagedPath(id)), s.repo.Delete(context.Background(), repo.Manifests, manifestName(id))); err != nil {
-			return err
-		}
-		err = s.repo.Delete(context.Background(), repo.States, id)
-	}
-	for _, name := range layers {
-		err = errors.Join(err, s.backend.Drop(name))
-	}
+	s.startUpkeep()
 	return err
 }
 
 // Close waits until every snapshot is durable, or has failed to become so once
-// more. Those stay in staging for the next start.
+// more. Those stay in staging for the next start. What is still held stays pinned.
 func (s *Store) Close() error {
 	s.stop()
 	s.committing.Wait()
+	defer s.endGrace()
+	defer time.AfterFunc(closeGrace, s.endGrace).Stop()
+	s.upkeep.Wait()
+	s.stopLingering()
 	s.deleting.Wait()
+	if err := s.signOff(); err != nil {
+		slog.Warn("could not tell the repository that this node has stopped", "error", err)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var errs []error

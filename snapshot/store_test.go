@@ -1,144 +1,71 @@
 package snapshot
 
 import (
-	"context"
 	"errors"
-	"fmt"
-	"maps"
 	"math/rand/v2"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
+	"agentenv/internal/format"
 	"agentenv/internal/fsutil"
-	"agentenv/internal/testenv"
 	"agentenv/repo"
-	"agentenv/storage"
 )
 
-var must = testenv.Must
-
-// layers stands in for the storage process.
-type layers struct {
-	sync.Mutex
-	durable map[string]bool // false while a layer is staged
-	down    bool
-}
-
-func (l *layers) Commit(name string) (storage.Committed, error) {
-	l.Lock()
-	defer l.Unlock()
-	if l.down {
-		return storage.Committed{}, errors.New("the disk is full")
-	}
-	if _, ok := l.durable[name]; !ok {
-		return storage.Committed{Missing: true}, nil
-	}
-	l.durable[name] = true
-	return storage.Committed{Stored: storage.Stored{Info: repo.Info{SHA256: name, Size: 1}}}, nil
-}
-
-func (l *layers) Drop(name string) error {
-	l.Lock()
-	defer l.Unlock()
-	delete(l.durable, name)
-	return nil
-}
-
-func (l *layers) Layers() ([]string, error) {
-	l.Lock()
-	defer l.Unlock()
-	return slices.Sorted(maps.Keys(l.durable)), nil
-}
-
-type node struct {
-	*Store
-	t      *testing.T
-	cfg    Config
-	layers *layers
-}
-
-func newNode(t *testing.T) *node {
-	r, err := repo.Open(t.Context(), repo.Config{Dir: t.TempDir()})
-	must(t, err)
-	n := &node{t: t, layers: &layers{durable: map[string]bool{}}}
-	n.cfg = Config{Repo: r, Layers: n.layers, Staged: t.TempDir(), Node: "here"}
-	n.open()
-	return n
-}
-
-func (n *node) open() {
-	var err error
-	n.Store, err = Open(n.cfg)
-	must(n.t, err)
-}
-
-// add captures a child of parent, which may be nil. Its state is its id.
-func (n *node) add(id string, parent *Snapshot) *Snapshot {
-	m := Manifest{ID: id, Memory: []string{id + ".memory"}}
-	if parent != nil {
-		m.Memory = slices.Concat(parent.Memory, m.Memory)
-	}
-	n.layers.Lock()
-	n.layers.durable[id+".memory"] = false
-	n.layers.Unlock()
-	snap, err := n.Add(m, []byte(id))
-	must(n.t, err)
-	return snap
-}
-
-// TestStoreKeepsExactlyWhatIsHeld adds, releases and restarts at random, with
-// the repository coming and going.
+// TestStoreKeepsExactlyWhatIsHeld adds, compacts, releases and restarts at random,
+// with the storage process's commits failing for a while.
 func TestStoreKeepsExactlyWhatIsHeld(t *testing.T) {
 	for seed := range uint64(3) {
 		n, random := newNode(t), rand.New(rand.NewPCG(seed, 0))
 		var held []*Snapshot
-		restart := func(down bool) {
-			if err := n.Close(); err != nil && !n.layers.down {
-				t.Fatal(err)
-			}
-			n.layers.down = down
-			n.open()
-			for i, old := range held {
-				var err error
-				held[i], err = n.Get(old.ID)
-				must(t, err)
-			}
-			must(t, n.Sweep())
-		}
-		for step := range 60 {
+		for range 60 {
 			switch roll, i := random.IntN(10), random.IntN(len(held)+1); {
 			case roll == 0:
-				restart(random.IntN(2) == 0)
+				held = n.restart(held...)
+				n.layers.set(func() { n.layers.down, n.layers.absorb = random.IntN(2) == 0, random.IntN(4) })
 			case i == len(held):
-				held = append(held, n.add(fmt.Sprint("s", step), nil))
-			case roll < 6:
-				held = append(held, n.add(fmt.Sprint("s", step), held[i]))
+				held = append(held, n.add(nil))
+			case roll < 7:
+				held = append(held, n.add(held[i]))
 			default:
 				held[i].Release()
 				held = slices.Delete(held, i, i+1)
 			}
 		}
-		restart(false)
-		must(t, n.Close())
-
-		want := map[string]bool{}
+		n.layers.set(func() { n.layers.down = false })
+		held = n.restart(n.restart(held...)...)
 		for _, snap := range held {
-			saved, err := snap.Saved()
-			if err != nil || string(saved.State) != snap.ID || !snap.Durability.Durable() {
-				t.Fatalf("seed %d: %s has state %q, %v, durable %v", seed, snap.ID, saved.State, err, snap.Durability.Durable())
-			}
-			for _, name := range snap.Memory {
-				want[name] = true
-			}
+			must(t, n.whole(snap))
 		}
-		manifests, _ := Names(n.repo, repo.Manifests)
-		states, _ := Names(n.repo, repo.States)
-		if !maps.Equal(n.layers.durable, want) || len(manifests) != len(held) || len(states) != len(held) {
-			t.Fatalf("seed %d: %d held, with layers %v, but there are %v, %v and %v", seed, len(held), want, n.layers.durable, manifests, states)
+		n.awaitOnly(held...)
+		if staged, _ := n.layers.Staged(); len(staged) > 0 {
+			t.Fatalf("seed %d: %v are still staged", seed, staged)
 		}
 	}
+}
+
+func TestAbsorbedLayersGoWithTheirLastReader(t *testing.T) {
+	n := newNode(t)
+	n.layers.absorb = 9
+	bottom := n.addDurable(nil)
+	first := n.addDurable(bottom)
+	second := n.addDurable(first)
+	first.Release()
+	compacted := second.Compacted()
+	if len(second.Memory) != 3 || len(compacted.Memory) != 2 {
+		t.Fatalf("%v became %v", second.Memory, compacted.Memory)
+	}
+	third := n.addDurable(second)
+	if len(third.Memory) != 3 {
+		t.Fatalf("a capture over a compacted stack has %v", third.Memory)
+	}
+	must(t, errors.Join(n.whole(second), n.whole(compacted), n.whole(third)))
+	third.Release()
+	second.Release()
+	n.awaitOnly(bottom, compacted)
+	compacted.Release()
+	bottom.Release()
+	n.awaitOnly()
 }
 
 func TestMissingLayerIsALoss(t *testing.T) {
@@ -148,46 +75,70 @@ func TestMissingLayerIsALoss(t *testing.T) {
 	if err := snap.Durability.Wait(t.Context()); !errors.Is(err, ErrLost) || snap.Durability.Durable() {
 		t.Fatalf("got %v, want a loss", err)
 	}
-	if manifests, _ := Names(n.repo, repo.Manifests); len(manifests) > 0 {
+	if manifests := n.list(repo.Manifests); len(manifests) > 0 {
 		t.Fatalf("%v names a layer that is not there", manifests)
 	}
 }
 
+func (n *node) overwrite(kind repo.Kind, name, content string) {
+	_, err := n.repo.Put(n.t.Context(), kind, name, fsutil.Bytes([]byte(content)))
+	must(n.t, err)
+}
+
 func TestDamagedStateIsRefused(t *testing.T) {
 	n := newNode(t)
-	snap := n.add("a", nil)
-	must(t, n.Close())
-	_, err := n.repo.Put(context.Background(), repo.States, "a", fsutil.Bytes([]byte("b")))
-	must(t, err)
+	snap := n.addDurable(nil)
+	n.overwrite(repo.States, snap.ID, "b")
 	if _, err := snap.Saved(); err == nil || !strings.Contains(err.Error(), "checksum") {
 		t.Fatalf("got %v", err)
 	}
 }
 
-func TestAnotherNodesSnapshotsAreNotSwept(t *testing.T) {
-	n := newNode(t)
-	n.add("a", nil)
-	must(t, n.Close())
-	n.cfg.Node = "a new database"
-	n.open()
-	must(t, errors.Join(n.Sweep(), n.Close()))
-	if _, err := n.Get("a"); err != nil || !n.layers.durable["a.memory"] {
-		t.Fatalf("got %v, with layers %v", err, n.layers.durable)
-	}
+func sealed(t testing.TB, m Manifest) string {
+	data, err := format.Seal(document{Version: formatVersion, Manifest: m})
+	must(t, err)
+	return string(data)
 }
 
-func TestUnreadableManifestStopsTheStart(t *testing.T) {
+func TestUnreadableManifestIsNoLoss(t *testing.T) {
+	n := newNode(t)
 	for content, want := range map[string]string{
-		`{"version":2,"id":"a"}`: "upgrade aenv",
-		`{"version":1,"id":"a"`:  "damaged",
-		`{"id":"a"}`:             "no format version",
-		`{"version":1,"id":"b"}`: `describes snapshot "b"`,
+		`{"version":2,"id":"a"}`:     "upgrade aenv",
+		`{"version":1,"id":"a"`:      "damaged",
+		`{"id":"a"}`:                 "no format version",
+		sealed(t, Manifest{ID: "b"}): `describes snapshot "b"`,
+		strings.Replace(sealed(t, Manifest{ID: "a", DiskMB: 7}), ":7", ":8", 1): "checksum is wrong",
+		sealed(t, Manifest{ID: "a", DiskMB: -1}):                                "out of range",
+		sealed(t, Manifest{ID: "a", Disk: []string{"../x"}}):                    "not a layer",
+		sealed(t, Manifest{ID: "a", Disk: []string{"x"}}):                       "does not describe",
+		sealed(t, Manifest{ID: "a", Disk: make([]string, maxLayers+1)}):         "the most is",
 	} {
-		n := newNode(t)
-		_, err := n.repo.Put(context.Background(), repo.Manifests, "a.json", fsutil.Bytes([]byte(content)))
-		must(t, err)
-		if _, err := Open(n.cfg); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "a.json") {
-			t.Errorf("%s: got %v, want %q and the file's name", content, err, want)
+		n.overwrite(repo.Manifests, "a.json", content)
+		_, err := n.Reclaim(Pointer{Snapshot: "a"})
+		if err == nil || errors.Is(err, ErrLost) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "a.json") {
+			t.Errorf("%.80s: got %v, want %q and the file's name", content, err, want)
 		}
 	}
 }
+
+// FuzzManifest seals what it is given, so that the checksum does not hide the rest of the parser.
+func FuzzManifest(f *testing.F) {
+	f.Add(`{"version":1,"id":"a","cpus":1,"memory":["m"],"layers":{"m":{"size":1,"over":"m","origin":{"key":"k"}}}`)
+	f.Add(`{"version":1,"id":"a","disk":["a","b","a"],"layers":{"a":{"size":1,"over":"b"},"b":{"size":1,"over":"a"}}`)
+	f.Fuzz(func(t *testing.T, body string) {
+		data, _ := format.Seal(rawJSON(body + "}"))
+		doc, err := parseDocument("a", data, false)
+		if err != nil {
+			return
+		}
+		s := &Store{snapshots: map[string]*Snapshot{}, layers: map[string]*layerRecord{}, derived: map[string]string{}, pins: &pins{all: map[unit]*pin{}}}
+		short := s.shortenLocked(s.registerLocked(doc, false).Manifest)
+		if !slices.Equal(top(short.Disk), top(doc.Disk)) || len(short.layers()) > len(doc.layers()) {
+			t.Fatalf("%v was shortened to %v", doc.layers(), short.layers())
+		}
+	})
+}
+
+type rawJSON string
+
+func (r rawJSON) MarshalJSON() ([]byte, error) { return []byte(r), nil }

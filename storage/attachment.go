@@ -20,13 +20,13 @@ type attachment struct {
 	abort      func() error // fails the disk's I/O from now on
 
 	mu     sync.Mutex
-	broken error // why no further capture can be whole
-	cuts   undo.Stack
+	broken error                  // why no further capture can be whole
+	cuts   map[string]*layerEntry // those that the volume reads
 	undo   undo.Stack
 }
 
 func (s *service) attach(args AttachArgs) (_ *attachment, err error) {
-	a := &attachment{layers: s.layers, memorySize: args.Memory.Size}
+	a := &attachment{layers: s.layers, memorySize: args.Memory.Size, cuts: map[string]*layerEntry{}}
 	defer a.undo.OnError(&err)
 	acquire := func(stack Stack, export bool) (*view, error) {
 		v, err := s.views.acquire(stack, export, args.Keep)
@@ -48,7 +48,13 @@ func (s *service) attach(args AttachArgs) (_ *attachment, err error) {
 		return nil, err
 	}
 	a.paths.Memory, a.paths.Tools = memory.path, tools.path
-	a.undo.Push(a.cuts.Run)
+	a.undo.Do(func() {
+		for _, e := range a.cuts {
+			e.owner.Store(nil)
+			a.layers.release(e)
+		}
+		clear(a.cuts)
+	})
 	if a.volume, err = layer.NewVolume(disk.stack, filepath.Join(s.dirs.heads(), args.VM), args.Quota); err != nil {
 		return nil, err
 	}
@@ -117,8 +123,27 @@ func (a *attachment) cut(name string) (changed bool, err error) {
 	e.open.Lock()
 	e.handle = cut
 	e.open.Unlock()
-	a.cuts.Do(func() { a.layers.release(e) })
+	e.owner.Store(a)
+	a.cuts[name] = e
 	return true, nil
+}
+
+// absorb has the volume stop reading the cuts that a later one now holds, since they may be deleted.
+func (a *attachment) absorb(into *layer.Handle, absorbed []Below) {
+	var done []*layerEntry
+	a.mu.Lock()
+	for _, b := range absorbed {
+		if e := a.cuts[b.Name]; e != nil {
+			a.volume.Absorb(into, e.handle)
+			delete(a.cuts, b.Name)
+			done = append(done, e)
+		}
+	}
+	a.mu.Unlock()
+	for _, e := range done { // this waits for reads, which a capture must not
+		e.owner.Store(nil)
+		a.layers.release(e)
+	}
 }
 
 func (a *attachment) checkDiff(path string) error {

@@ -51,26 +51,27 @@ func (c *Client) Reserve(ctx context.Context, n int64) (release func(), err erro
 }
 
 // Commit makes a staged layer durable. It may be repeated.
-func (c *Client) Commit(name string) (done Committed, err error) {
+func (c *Client) Commit(args CommitArgs) (done Committed, err error) {
 	defer c.space.wake(0)
-	err = c.call("Commit", name, &done)
+	err = c.call("Commit", args, &done)
 	return done, err
 }
 
 // Import stores a sparse image file as a durable layer.
-func (c *Client) Import(name, path string) error {
-	return c.call("Import", ImportArgs{Layer: name, Path: path}, &Empty{})
+func (c *Client) Import(name, path string) (stored Stored, err error) {
+	err = c.call("Import", ImportArgs{Layer: name, Path: path}, &stored)
+	return stored, err
 }
 
-// Drop deletes a layer, staged or committed.
+// Drop frees all that the node has of a layer, staged or cached.
 func (c *Client) Drop(name string) error {
 	defer c.space.wake(0)
 	return c.call("Drop", name, &Empty{})
 }
 
-// Layers names every layer, staged or committed.
-func (c *Client) Layers() (names []string, err error) {
-	err = c.call("Layers", Empty{}, &names)
+// Staged names the layers that are staged.
+func (c *Client) Staged() (names []string, err error) {
+	err = c.call("Staged", Empty{}, &names)
 	return names, err
 }
 

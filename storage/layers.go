@@ -9,20 +9,21 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"agentenv/internal/fsutil"
 	"agentenv/layer"
-	"agentenv/repo"
 )
 
 // layerTable opens each layer once, wherever it is, for all who read it.
 type layerTable struct {
 	ctx    context.Context
 	dirs   Dirs
-	repo   *repo.Repo
 	packed *packedLayers
+	// committed has the Stored of each recent commit, by name.
+	committed sync.Map
 
 	mu      sync.Mutex
 	entries map[string]*layerEntry
@@ -30,8 +31,9 @@ type layerTable struct {
 
 type layerEntry struct {
 	name   string
-	refs   int        // guarded by layerTable.mu
-	commit sync.Mutex // held while the layer is packed or dropped
+	refs   int                        // guarded by layerTable.mu
+	commit sync.Mutex                 // held while the layer is packed or dropped
+	owner  atomic.Pointer[attachment] // whose volume it was cut from, and reads it
 
 	open   sync.Mutex
 	handle *layer.Handle
@@ -71,7 +73,11 @@ func (t *layerTable) read(e *layerEntry, stored Stored) (*layer.Handle, error) {
 	}
 	var err error
 	openPacked := func(name string) (layer.Layer, io.Closer, error) { return t.openPacked(Layer{name, stored}) }
-	for _, open := range []func(string) (layer.Layer, io.Closer, error){t.openPages, t.openCut, openPacked} {
+	places := []func(string) (layer.Layer, io.Closer, error){t.openPages, t.openCut, openPacked}
+	if stored.Durable() { // a staged copy would lack what the layer has absorbed
+		places = places[2:]
+	}
+	for _, open := range places {
 		var l layer.Layer
 		var c io.Closer
 		if l, c, err = open(e.name); err == nil {
@@ -112,6 +118,9 @@ func (t *layerTable) openCut(name string) (layer.Layer, io.Closer, error) {
 
 func (t *layerTable) openPacked(l Layer) (_ layer.Layer, _ io.Closer, err error) {
 	if !l.Durable() {
+		l.Stored = t.remembered(l.Name)
+	}
+	if !l.Durable() {
 		if l.Stored, err = t.packed.describe(t.ctx, l.Name); err != nil {
 			return nil, nil, err
 		}
@@ -136,68 +145,19 @@ func (t *layerTable) unstage(name string) error {
 	return errors.Join(fsutil.Remove(t.pagesPath(name)), fsutil.Remove(t.cutPath(name)))
 }
 
-// commit makes a layer durable. It may be repeated.
-func (t *layerTable) commit(ctx context.Context, name string) (Committed, error) {
-	e := t.hold(name)
-	defer t.release(e)
-	e.commit.Lock()
-	defer e.commit.Unlock()
-	if !t.isStaged(name) {
-		info, err := t.packed.describe(ctx, name)
-		if errors.Is(err, fs.ErrNotExist) {
-			return Committed{Missing: true}, nil
-		}
-		return Committed{Stored: info}, err
-	}
-	staged, err := t.read(e, Stored{})
-	if err != nil {
-		return Committed{}, err
-	}
-	info, err := t.packed.put(ctx, name, staged)
-	if err != nil {
-		return Committed{}, err
-	}
-	packed, closer, err := t.openPacked(Layer{name, info})
-	if err != nil {
-		return Committed{}, err
-	}
-	if err := staged.Replace(packed, closer); err != nil {
-		return Committed{}, err
-	}
-	return Committed{Stored: info}, t.unstage(name)
-}
-
-// importImage stores the sparse image at path.
-func (t *layerTable) importImage(ctx context.Context, name, path string) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	l, err := layer.OpenSparse(f)
-	if err == nil {
-		_, err = t.packed.put(ctx, name, l)
-	}
-	return err
-}
-
-// drop deletes every copy of a layer. Those who have it open can still read it.
+// drop frees all that the node has of a layer that is being deleted.
 func (t *layerTable) drop(name string) error {
 	e := t.hold(name)
 	defer t.release(e)
 	e.commit.Lock()
 	defer e.commit.Unlock()
+	t.committed.Delete(name)
 	t.packed.evict(name)
-	return errors.Join(t.unstage(name), t.repo.Delete(t.ctx, repo.Layers, name))
+	return t.unstage(name)
 }
 
-// names lists every layer, staged or committed.
-func (t *layerTable) names() ([]string, error) {
-	var names []string
-	stored, err := t.repo.List(t.ctx, repo.Layers, "")
-	for _, e := range stored {
-		names = append(names, e.Name)
-	}
+// staged lists the layers that are staged.
+func (t *layerTable) staged() (names []string, err error) {
 	for _, dir := range []string{t.dirs.pages(), t.dirs.cuts()} {
 		entries, dirErr := os.ReadDir(dir)
 		err = errors.Join(err, dirErr)

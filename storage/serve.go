@@ -80,7 +80,7 @@ func newService(cfg Config, teardown *undo.Stack) (*service, error) {
 	}
 	teardown.Push(s.fs.Close)
 	teardown.Push(s.detachAll)
-	s.layers = &layerTable{ctx: s.ctx, dirs: dirs, repo: store, packed: &packedLayers{repo: store}, entries: map[string]*layerEntry{}}
+	s.layers = &layerTable{ctx: s.ctx, dirs: dirs, packed: &packedLayers{repo: store}, entries: map[string]*layerEntry{}}
 	s.views = &viewTable{layers: s.layers, fs: s.fs, views: map[viewKey]*view{}}
 	return s, nil
 }

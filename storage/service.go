@@ -91,21 +91,22 @@ func (s *service) Detach(vm string, _ *Empty) error {
 	return a.close()
 }
 
-func (s *service) Commit(name string, reply *Committed) (err error) {
-	*reply, err = s.layers.commit(s.ctx, name)
+func (s *service) Commit(args CommitArgs, reply *Committed) (err error) {
+	*reply, err = s.layers.commit(s.ctx, args)
 	return err
 }
 
-func (s *service) Import(args ImportArgs, _ *Empty) error {
-	return s.layers.importImage(s.ctx, args.Layer, args.Path)
+func (s *service) Import(args ImportArgs, reply *Stored) (err error) {
+	*reply, err = s.layers.importImage(s.ctx, args.Layer, args.Path)
+	return err
 }
 
 func (s *service) Drop(name string, _ *Empty) error {
 	return errors.Join(s.views.forget(name), s.layers.drop(name))
 }
 
-func (s *service) Layers(_ Empty, names *[]string) (err error) {
-	*names, err = s.layers.names()
+func (s *service) Staged(_ Empty, names *[]string) (err error) {
+	*names, err = s.layers.staged()
 	return err
 }
 

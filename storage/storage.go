@@ -5,7 +5,8 @@
 // A layer has one name for life. A capture stages it: memory pages on the
 // staging tmpfs, disk blocks in the work directory. It can be read at once.
 // Commit packs it into the repository, moves its readers over, and removes the
-// staged file.
+// staged file. The packed copy may also hold layers from below it, which is how
+// stacks are compacted: laid over them or not, it reads the same.
 //
 // Invariants:
 //   - A layer's staged file is removed only after its packed copy is durable.
@@ -116,6 +117,20 @@ type CaptureArgs struct {
 
 // ImportArgs asks for a sparse image file to be stored as a layer.
 type ImportArgs struct{ Layer, Path string }
+
+// CommitArgs asks for a staged layer to be made durable.
+type CommitArgs struct {
+	Name string
+	// Below are the durable layers that it may absorb, nearest first. Floor is the one under those.
+	Below []Below
+	Floor string
+}
+
+// Below is a layer that another may absorb.
+type Below struct {
+	Layer
+	Common bool // other lines of snapshots may stand on it
+}
 
 // Committed is the answer to a commit.
 type Committed struct {

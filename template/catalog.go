@@ -1,10 +1,11 @@
 // Package template gives snapshots names.
 //
 // A template is an id, an optional name, and a snapshot for each of its tags.
-// It is one object in the repository, written before a change is acknowledged.
-// A tag whose snapshot did not survive a power cut stays, to say so.
+// It is one object in the repository, written before a change is acknowledged
+// and read at each use. A tag whose snapshot did not survive a power cut stays, to say so.
 //
-// Lock order: Catalog.change, then Catalog.mu. Only change is held across I/O.
+// Built-in templates are each node's own, since they depend on its guest and its
+// VMM. A user's template of the same name hides one.
 package template
 
 import (
@@ -12,79 +13,28 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync"
 	"time"
 
-	"agentenv/internal/format"
+	"golang.org/x/sync/errgroup"
+
 	"agentenv/repo"
 	"agentenv/snapshot"
 )
 
-// recordVersion is the newest template format that this build reads, and the one it writes.
-const recordVersion = 1
-
 // ErrNotFound means that no template has that name, id or tag.
 var ErrNotFound = errors.New("template not found")
-
-// record is a template as it is stored. A change makes a new one.
-type record struct {
-	Version int `json:"version"`
-	About
-	Tags map[string]Build `json:"tags"`
-	// Earlier are builds that have lost their tags, oldest first. Clients that pin
-	// a build by its id can still use them.
-	Earlier []Build `json:"earlier,omitempty"`
-}
-
-// About is what all of a template's tags have in common.
-type About struct {
-	ID      string    `json:"id"`
-	Name    string    `json:"name,omitempty"`
-	Public  bool      `json:"public,omitempty"`
-	Created time.Time `json:"created"`
-	Builds  int       `json:"builds"` // ever made of it
-}
-
-// Build is what one tag stands for.
-type Build struct {
-	BuildID string `json:"buildID"`
-	snapshot.Pointer
-	CreatedAt time.Time `json:"createdAt"`
-	// Sandbox is what it is a snapshot of. Recipe identifies what a built-in one was made from.
-	Sandbox string `json:"sandbox,omitempty"`
-	Recipe  string `json:"recipe,omitempty"`
-	// Startup is what was started in it, and is started again in a template that is built on it.
-	Startup Startup `json:"startup,omitzero"`
-	// StepLayers, if it was built, is how many of its disk's layers its base and its steps
-	// made. The top one is new at each build, and has nothing of the user's but what Startup wrote.
-	StepLayers int `json:"stepLayers,omitempty"`
-	// Unadapted says that those layers lack what E2B programs count on, which the next one adds.
-	Unadapted bool `json:"unadapted,omitempty"`
-
-	held *snapshot.Snapshot // if Snapshot was lost, its fallback or nil
-}
-
-// Startup is a command that a template has running, and one that says when it is ready.
-type Startup struct {
-	Start string `json:"start,omitempty"`
-	Ready string `json:"ready,omitempty"`
-}
 
 // Entry is one tag of one template.
 type Entry struct {
 	About
 	Tag string
 	Build
-}
-
-// Manifest describes the entry's snapshot, and is empty if that was lost.
-func (e Entry) Manifest() snapshot.Manifest {
-	if e.held == nil || e.held.ID != e.Snapshot {
-		return snapshot.Manifest{}
-	}
-	return e.held.Manifest
+	// Manifest describes its snapshot, and is empty if that cannot be found.
+	Manifest snapshot.Manifest
+	// Durable says that its snapshot was safe against power loss when it was looked up.
+	Durable bool
 }
 
 // Ref is how users refer to the entry.
@@ -95,152 +45,140 @@ func (e Entry) Ref() string {
 	return Namespace + "/" + e.Name + ":" + e.Tag
 }
 
-// Durable reports whether the entry's snapshot is safe against power loss.
-func (e Entry) Durable() bool {
-	return e.held != nil && e.held.ID == e.Snapshot && e.held.Durability.Durable()
+func entryOf(about About, tag string, build Build, snap *snapshot.Snapshot) Entry {
+	return Entry{about, tag, build, snap.Manifest, snap.Durability.Durable()}
 }
 
 // Catalog is every template. It is safe for concurrent use.
 type Catalog struct {
-	repo      *repo.Repo
-	snapshots *snapshot.Store
+	snapshots   *snapshot.Store
+	shared, own *snapshot.Shelf[record]
 
-	change sync.Mutex
-
-	mu     sync.Mutex
-	byID   map[string]*record
-	byName map[string]*record
-	// promised has the ids of the names that are being built.
-	promised map[string]*promise
-	uses     map[string]Uses
+	mu   sync.Mutex
+	uses map[string]Uses
 }
 
-// Open loads the templates and holds their snapshots.
-func Open(r *repo.Repo, snapshots *snapshot.Store) (*Catalog, error) {
-	c := &Catalog{
-		repo: r, snapshots: snapshots, byID: map[string]*record{}, byName: map[string]*record{},
-		promised: map[string]*promise{}, uses: map[string]Uses{},
-	}
-	names, err := snapshot.Names(r, repo.Templates)
-	if err != nil {
-		return nil, err
-	}
-	for _, name := range names {
-		t := new(record)
-		data, err := r.Read(context.Background(), repo.Templates, name)
-		if err == nil {
-			err = format.Decode(data, recordVersion, t)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("cannot read %s/%s in the repository: %w", repo.Templates, name, err)
-		}
-		for tag, build := range t.Tags {
-			build.held, _ = snapshots.Reclaim(build.Pointer) // Resolve reports a loss
-			t.Tags[tag] = build
-		}
-		for i := range t.Earlier {
-			t.Earlier[i].held, _ = snapshots.Reclaim(t.Earlier[i].Pointer)
-		}
-		c.index(t)
-	}
-	return c, nil
-}
-
-// index makes t what its id and name stand for, or nothing if it has no tags.
-func (c *Catalog) index(t *record) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if len(t.Tags) == 0 {
-		delete(c.byID, t.ID)
-		delete(c.byName, t.Name)
-		delete(c.uses, t.ID)
-		return
-	}
-	c.byID[t.ID] = t
-	if t.Name != "" {
-		c.byName[t.Name] = t
+// New returns the catalog of a store's repository.
+func New(snapshots *snapshot.Store) *Catalog {
+	return &Catalog{
+		snapshots: snapshots, uses: map[string]Uses{},
+		shared: snapshot.SharedShelf[record](snapshots, repo.Templates), own: snapshot.OwnShelf[record](snapshots, repo.Templates),
 	}
 }
 
-func (c *Catalog) findLocked(name string) *record {
-	if t := c.byID[name]; t != nil {
-		return t
+// place is where a record may be.
+type place struct {
+	*snapshot.Shelf[record]
+	id string
+}
+
+// places lists where to look for a name or an id, in order.
+func (c *Catalog) places(name string) (places []place) {
+	ids := []string{IDOf(name)}
+	if validID.MatchString(name) {
+		ids = []string{name, ids[0]}
 	}
-	return c.byName[name]
+	for _, id := range ids {
+		if id != baseID {
+			places = append(places, place{c.shared, id})
+		}
+		places = append(places, place{c.own, id})
+	}
+	return places
+}
+
+func (c *Catalog) find(name string) (place, record, error) {
+	for _, p := range c.places(name) {
+		if t, err := p.Read(p.id); err != nil || len(t.Tags) > 0 {
+			return p, t, err
+		}
+	}
+	return place{}, record{}, fmt.Errorf("%w: %q", ErrNotFound, name)
 }
 
 // Resolve holds the snapshot that ref stands for.
 func (c *Catalog) Resolve(ref Ref) (Entry, *snapshot.Snapshot, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	t := c.findLocked(ref.Name)
-	if t == nil {
-		// What is left after a loss has no name, and is offered by its own id.
-		if snap, err := c.snapshots.Get(ref.Name); err == nil {
-			return Entry{About: About{ID: ref.Name}, Tag: DefaultTag, Build: Build{Pointer: snapshot.Pointer{Snapshot: snap.ID}, held: snap}}, snap, nil
+	exists := false
+	for _, p := range c.places(ref.Name) {
+		var build Build
+		t, snap, err := p.Hold(p.id, func(t record) string {
+			build, _ = t.build(ref.tag())
+			return build.Snapshot
+		})
+		if errors.Is(err, snapshot.ErrLost) && build.Fallback != "" {
+			err = fmt.Errorf("%w. An earlier one is kept as the template %q", err, t.ID+":"+build.Fallback)
 		}
-		return Entry{}, nil, fmt.Errorf("%w: %q", ErrNotFound, ref.Name)
+		if err != nil {
+			return Entry{About: t.About, Tag: ref.tag(), Build: build}, nil, err
+		}
+		if snap != nil {
+			return entryOf(t.About, ref.tag(), build, snap), snap, nil
+		}
+		exists = exists || len(t.Tags) > 0
 	}
-	build, ok := t.build(ref.tag())
-	if !ok {
+	if exists {
 		return Entry{}, nil, fmt.Errorf("%w: tag %q does not exist for template %q", ErrNotFound, ref.tag(), ref.Name)
 	}
-	snap, err := c.snapshots.Get(build.Snapshot)
-	if err != nil && build.held != nil {
-		err = fmt.Errorf("%w. An earlier one is kept as the template %q", err, build.held.ID)
+	// What a lost sandbox leaves has no name, and is offered by its own id.
+	if snap := c.snapshots.Get(ref.Name); snap != nil {
+		return entryOf(About{ID: ref.Name}, DefaultTag, Build{Pointer: snapshot.Pointer{Snapshot: snap.ID}}, snap), snap, nil
 	}
-	return Entry{t.About, ref.tag(), build}, snap, err
+	return Entry{}, nil, fmt.Errorf("%w: %q", ErrNotFound, ref.Name)
 }
 
-// build finds a tag, or else the id of a build.
-func (t *record) build(tag string) (Build, bool) {
-	if build, ok := t.Tags[tag]; ok {
-		return build, true
-	}
-	for _, build := range t.builds() {
-		if build.BuildID == tag {
-			return build, true
-		}
-	}
-	return Build{}, false
-}
-
-// builds has one for each hold that the record has.
-func (t *record) builds() []Build {
-	return slices.AppendSeq(slices.Clone(t.Earlier), maps.Values(t.Tags))
-}
-
-// entries are newest first.
-func (t *record) entries() (entries []Entry) {
-	for tag, build := range t.Tags {
-		entries = append(entries, Entry{t.About, tag, build})
-	}
-	slices.SortFunc(entries, func(a, b Entry) int { return cmp.Or(b.CreatedAt.Compare(a.CreatedAt), cmp.Compare(a.Tag, b.Tag)) })
-	return entries
+// Find describes the template with this name or id.
+func (c *Catalog) Find(name string) (About, error) {
+	_, t, err := c.find(name)
+	return t.About, err
 }
 
 // Tags returns the tags of the template with this name or id, newest first.
-func (c *Catalog) Tags(name string) ([]Entry, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	t := c.findLocked(name)
-	if t == nil {
-		return nil, fmt.Errorf("%w: %q", ErrNotFound, name)
+func (c *Catalog) Tags(ctx context.Context, name string) ([]Entry, error) {
+	_, t, err := c.find(name)
+	if err != nil {
+		return nil, err
 	}
-	return t.entries(), nil
+	all, err := c.entries(ctx, t)
+	return all[0], err
 }
 
-// List returns the tags of every template, in no order but that of Tags.
-func (c *Catalog) List() (templates [][]Entry) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, t := range c.byID {
-		templates = append(templates, t.entries())
+// List returns the tags of every template, in no order but that of Tags. It reads them all.
+func (c *Catalog) List(ctx context.Context) ([][]Entry, error) {
+	shared, sharedErr := c.shared.All(ctx)
+	own, err := c.own.All(ctx)
+	if err := cmp.Or(sharedErr, err); err != nil {
+		return nil, err
 	}
-	return templates
+	own = slices.DeleteFunc(own, func(t record) bool {
+		return slices.ContainsFunc(shared, func(hider record) bool { return hider.ID == t.ID })
+	})
+	return c.entries(ctx, append(shared, own...)...)
 }
 
-// Uses counts the sandboxes created from a template since the server started.
+func (c *Catalog) entries(ctx context.Context, records ...record) ([][]Entry, error) {
+	var peeks errgroup.Group
+	peeks.SetLimit(32)
+	all := make([][]Entry, len(records))
+	for i, t := range records {
+		for tag, build := range t.Tags {
+			all[i] = append(all[i], Entry{About: t.About, Tag: tag, Build: build})
+		}
+		slices.SortFunc(all[i], func(a, b Entry) int { return cmp.Or(b.CreatedAt.Compare(a.CreatedAt), cmp.Compare(a.Tag, b.Tag)) })
+		for j := range all[i] {
+			peeks.Go(func() (err error) {
+				e := &all[i][j]
+				e.Manifest, e.Durable, err = c.snapshots.Peek(ctx, e.Snapshot)
+				return err
+			})
+		}
+	}
+	return all, peeks.Wait()
+}
+
+// maxUses bounds the templates whose uses are counted.
+const maxUses = 100_000
+
+// Uses counts the sandboxes that this node has created from a template since it started.
 type Uses struct {
 	Count int
 	Last  time.Time
@@ -250,8 +188,8 @@ type Uses struct {
 func (c *Catalog) Used(id string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.byID[id] != nil {
-		c.uses[id] = Uses{c.uses[id].Count + 1, time.Now().UTC()}
+	if uses, known := c.uses[id]; known || validID.MatchString(id) && len(c.uses) < maxUses {
+		c.uses[id] = Uses{uses.Count + 1, time.Now().UTC()}
 	}
 }
 

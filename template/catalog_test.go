@@ -3,6 +3,7 @@ package template
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"testing"
 	"time"
 
@@ -18,7 +19,7 @@ var must = testenv.Must
 // noLayers serves snapshots that name none.
 type noLayers struct{ *storage.Client }
 
-func (noLayers) Layers() ([]string, error) { return nil, nil }
+func (noLayers) Staged() ([]string, error) { return nil, nil }
 
 type fixture struct {
 	*Catalog
@@ -27,9 +28,9 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T) *fixture {
-	r, err := repo.Open(t.Context(), repo.Config{Dir: t.TempDir()})
+	r, err := repo.Open(t.Context(), repo.Config{Dir: t.TempDir(), Owner: "here"})
 	must(t, err)
-	f := &fixture{t: t, cfg: snapshot.Config{Repo: r, Layers: noLayers{}, Staged: t.TempDir()}}
+	f := &fixture{t: t, cfg: snapshot.Config{Repo: r, Layers: noLayers{}, Staged: t.TempDir(), Node: "here"}}
 	f.restart()
 	t.Cleanup(func() { must(t, f.snapshots.Close()) })
 	return f
@@ -41,15 +42,19 @@ func (f *fixture) restart() {
 	}
 	store, err := snapshot.Open(f.cfg)
 	must(f.t, err)
-	f.Catalog, err = Open(f.cfg.Repo, store)
-	must(f.t, errors.Join(err, store.Sweep()))
+	f.Catalog = New(store)
+	must(f.t, store.Sweep())
 }
 
 func (f *fixture) put(ref Ref, age time.Duration, further ...string) Entry {
+	return f.putAs(Build{}, ref, age, further...)
+}
+
+func (f *fixture) putAs(build Build, ref Ref, age time.Duration, further ...string) Entry {
 	snap, err := f.snapshots.Add(snapshot.Manifest{ID: ident.New(), CreatedAt: time.Now().Add(-age)}, nil)
 	must(f.t, errors.Join(err, snap.Durability.Wait(f.t.Context())))
 	defer snap.Release()
-	entry, err := f.Put(ref, snap, Build{}, further...)
+	entry, err := f.Put(ref, snap, build, further...)
 	must(f.t, err)
 	return entry
 }
@@ -64,7 +69,7 @@ func (f *fixture) has(ref Ref, want Entry) bool {
 func (f *fixture) wantSnapshots(want int) {
 	f.t.Helper()
 	testenv.Eventually(f.t, func() error {
-		if names, _ := snapshot.Names(f.repo, repo.Manifests); len(names) != want {
+		if names, _ := f.cfg.Repo.List(f.t.Context(), repo.Manifests, ""); len(names) != want {
 			return fmt.Errorf("there are %d snapshots, want %d", len(names), want)
 		}
 		return nil
@@ -94,27 +99,43 @@ func TestReplacedBuildsStayUsableByID(t *testing.T) {
 	f.wantSnapshots(0)
 }
 
-func TestABuiltInDoesNotReplaceAUsersTemplate(t *testing.T) {
+func TestNodesShareAllButBuiltIns(t *testing.T) {
 	f := newFixture(t)
-	mine := f.put(Ref{Name: "interpreter"}, 0)
-	if _, err := f.Put(Ref{Name: "interpreter"}, mine.held, Build{Recipe: "built in"}); !errors.Is(err, ErrBadName) {
-		t.Fatalf("got %v", err)
+	other := &fixture{t: t, cfg: f.cfg}
+	other.cfg.Node, other.cfg.Staged = "there", t.TempDir()
+	other.restart()
+	defer other.snapshots.Close()
+	ref := Ref{Name: "interpreter"}
+	ours, theirs := f.putAs(Build{Recipe: "ours"}, ref, 0), other.putAs(Build{Recipe: "theirs"}, ref, 0)
+	if !f.has(ref, ours) || !other.has(ref, theirs) {
+		t.Fatal("a node has lost its built-in template")
+	}
+
+	var puts sync.WaitGroup
+	for i, node := range []*fixture{f, other, f, other} {
+		puts.Go(func() { node.put(Ref{ref.Name, fmt.Sprint("v", i)}, 0) })
+	}
+	puts.Wait()
+	users := other.put(ref, 0)
+	all, err := f.List(t.Context())
+	if err != nil || len(all) != 1 || len(all[0]) != 5 || !f.has(ref, users) {
+		t.Fatalf("got %+v, %v", all, err)
+	}
+	must(t, other.Delete(ref))
+	if !f.has(ref, ours) {
+		t.Fatal("the built-in template did not come back")
 	}
 }
 
 func TestABuildGoesWithItsLastTag(t *testing.T) {
 	f := newFixture(t)
-	id, release := f.Promise("app")
-	defer release()
-	if _, err := f.Tags("app"); !errors.Is(err, ErrNotFound) {
-		t.Fatalf("a promised name gives %v", err)
-	}
+	id := IDOf("app")
 	one, two := f.put(Ref{"app", "v1"}, 0, "stable"), f.put(Ref{"app", "v2"}, 0)
 	_, err := f.Tag(t.Context(), Ref{id, "v2"}, []string{"next"})
 	must(t, errors.Join(err, f.Untag("app", []string{"v1", "v2", "nosuch"})))
 	f.restart()
 	if one.ID != id || !f.has(Ref{"app", "stable"}, one) || !f.has(Ref{id, "next"}, two) || f.has(Ref{"app", "v1"}, one) {
-		t.Fatalf("got %+v", f.List())
+		t.Fatalf("the tags of %+v are wrong", one.About)
 	}
 	must(t, f.Untag("app", []string{"stable"}))
 	f.wantSnapshots(1)

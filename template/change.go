@@ -3,18 +3,15 @@ package template
 import (
 	"cmp"
 	"context"
-	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/google/uuid"
 
-	"agentenv/internal/fsutil"
 	"agentenv/internal/ident"
-	"agentenv/repo"
 	"agentenv/snapshot"
 )
 
@@ -25,61 +22,39 @@ const (
 	earlierKept      = 4
 )
 
-// promise is the id that a name has or will have, for as long as builds count on it.
-type promise struct {
-	id     string
-	builds int
-}
-
-// Promise returns the id that a template of this name has, or will have if it is
-// made before release is called. The name itself stays unknown until then.
-func (c *Catalog) Promise(name string) (id string, release func()) {
-	c.change.Lock()
-	defer c.change.Unlock()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	p := c.promised[name]
-	if p == nil {
-		p = &promise{id: ident.New()}
-		if t := c.findLocked(name); t != nil {
-			p.id = t.ID
+// update stores what change makes of a record. adding is the snapshot that it may newly name.
+func (c *Catalog) update(p place, adding *snapshot.Snapshot, change func(*record) error) (record, error) {
+	t, err := p.Update(p.id, adding, func(t *record) error {
+		before, tags := t.builds(), len(t.Tags)
+		if err := change(t); err != nil {
+			return err
 		}
-		c.promised[name] = p
-	}
-	p.builds++
-	return p.id, sync.OnceFunc(func() {
+		t.retire(before, len(t.Tags) >= tags)
+		return nil
+	})
+	if err == nil && len(t.Tags) == 0 {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if p.builds--; p.builds == 0 {
-			delete(c.promised, name)
-		}
-	})
+		delete(c.uses, p.id)
+	}
+	return t, err
 }
 
-// update stores what change makes of a copy of the template with this name or
-// id, which is a new one if there is none, and moves the holds to match.
-func (c *Catalog) update(name string, change func(*record) error) (*record, error) {
-	c.change.Lock()
-	defer c.change.Unlock()
-	t, before := c.copyOf(name)
-	tags := len(t.Tags)
-	if err := change(t); err != nil {
-		return nil, err
+// edit is update for a user's change to the template with this name or id, which must exist.
+func (c *Catalog) edit(name string, adding *snapshot.Snapshot, change func(*record) error) (record, error) {
+	p, t, err := c.find(name)
+	if err != nil {
+		return t, err
 	}
-	t.retire(before, len(t.Tags) >= tags)
-	if err := c.store(t); err != nil {
-		return nil, err
+	if p.id == baseID {
+		return t, fmt.Errorf("%w %q: the built-in template cannot be deleted or changed", ErrBadName, Base)
 	}
-	for _, build := range t.builds() {
-		if build.held != nil {
-			build.held.Hold()
+	return c.update(p, adding, func(t *record) error {
+		if len(t.Tags) == 0 {
+			return fmt.Errorf("%w: %q", ErrNotFound, name)
 		}
-	}
-	c.index(t)
-	for _, build := range before {
-		build.held.Release()
-	}
-	return t, nil
+		return change(t)
+	})
 }
 
 // retire sets Earlier, given the builds that the record had before a change.
@@ -99,67 +74,49 @@ func (t *record) retire(before []Build, replaced bool) {
 	}
 }
 
-func (c *Catalog) copyOf(name string) (t *record, builds []Build) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if found := c.findLocked(name); found != nil {
-		return &record{recordVersion, found.About, maps.Clone(found.Tags), slices.Clone(found.Earlier)}, found.builds()
-	}
-	t = &record{Version: recordVersion, About: About{ID: ident.New(), Name: name}, Tags: map[string]Build{}}
-	if p := c.promised[name]; p != nil {
-		t.ID = p.id
-	}
-	return t, nil
-}
-
-func (c *Catalog) store(t *record) error {
-	name := t.ID + ".json"
-	if len(t.Tags) == 0 {
-		return c.repo.Delete(context.Background(), repo.Templates, name)
-	}
-	data, err := json.Marshal(t)
-	if err == nil {
-		_, err = c.repo.Put(context.Background(), repo.Templates, name, fsutil.Bytes(data))
-	}
-	return err
-}
-
-// editable refuses a user's change to a template that is missing or built in.
-func (t *record) editable() error {
-	switch {
-	case len(t.Tags) == 0:
-		return fmt.Errorf("%w: %q", ErrNotFound, t.Name)
-	case t.Name == Base:
-		return fmt.Errorf("%w %q: the built-in template cannot be deleted or changed", ErrBadName, Base)
-	}
-	return nil
-}
-
 // Put makes ref, and any further tags, stand for snap in place of what they stood
 // for. With no name it makes a template that has only an id. snap must be durable
 // if there are further tags.
 func (c *Catalog) Put(ref Ref, snap *snapshot.Snapshot, build Build, further ...string) (Entry, error) {
-	build.BuildID, build.CreatedAt, build.held = cmp.Or(build.BuildID, uuid.NewString()), snap.CreatedAt, snap
-	t, err := c.update(ref.Name, func(t *record) error {
-		if t.Name == Base && build.Recipe == "" {
-			return fmt.Errorf("%w %q: it is the built-in template's", ErrBadName, ref.Name)
+	build.BuildID, build.CreatedAt = cmp.Or(build.BuildID, uuid.NewString()), snap.CreatedAt
+	about, err := c.aboutNew(ref.Name)
+	if err != nil {
+		return Entry{}, err
+	}
+	p := place{c.shared, about.ID}
+	if build.Recipe != "" {
+		p.Shelf = c.own
+	} else if about.ID == baseID {
+		return Entry{}, fmt.Errorf("%w %q: it is the built-in template's", ErrBadName, ref.Name)
+	}
+	t, err := c.update(p, snap, func(t *record) (err error) {
+		if len(t.Tags) == 0 {
+			*t = record{About: About{ID: about.ID, Name: about.Name, Created: build.CreatedAt}, Tags: map[string]Build{}}
 		}
-		if old, taken := t.Tags[ref.tag()]; taken && old.Recipe == "" && build.Recipe != "" {
-			return fmt.Errorf("%w %q: a user's template has taken it", ErrBadName, ref.Name)
-		}
-		if t.Builds++; t.Builds == 1 {
-			t.Created = build.CreatedAt
-		}
-		build.Pointer = snap.Succeed(t.Tags[ref.tag()].held)
+		t.Builds++
+		build.Pointer, err = snap.Supersede(t.Tags[ref.tag()].Pointer)
 		for _, tag := range append(slices.Clip(further), ref.tag()) {
 			t.Tags[tag] = build
 		}
-		return nil
+		return err
 	})
 	if err != nil {
 		return Entry{}, err
 	}
-	return Entry{t.About, ref.tag(), build}, nil
+	return entryOf(t.About, ref.tag(), build, snap), nil
+}
+
+// aboutNew gives the id and the name that Put is to use for a name, an id or neither.
+func (c *Catalog) aboutNew(name string) (About, error) {
+	if name == "" {
+		return About{ID: ident.New()}, nil
+	}
+	if validID.MatchString(name) {
+		if about, err := c.Find(name); !errors.Is(err, ErrNotFound) {
+			return about, err
+		}
+	}
+	return About{ID: IDOf(name), Name: name}, nil
 }
 
 // Tag makes tags stand for the build that target stands for, once that is durable.
@@ -173,24 +130,22 @@ func (c *Catalog) Tag(ctx context.Context, target Ref, tags []string) (Build, er
 		return Build{}, err
 	}
 	entry.Fallback = ""
-	_, err = c.update(entry.ID, func(t *record) error {
-		err := t.editable()
+	_, err = c.edit(entry.ID, snap, func(t *record) error {
 		for _, tag := range tags {
 			t.Tags[tag] = entry.Build
 		}
-		return err
+		return nil
 	})
 	return entry.Build, err
 }
 
 // Untag removes those of tags that a template has. It goes with its last tag.
 func (c *Catalog) Untag(name string, tags []string) error {
-	_, err := c.update(name, func(t *record) error {
-		err := t.editable()
+	_, err := c.edit(name, nil, func(t *record) error {
 		for _, tag := range tags {
 			delete(t.Tags, tag)
 		}
-		return err
+		return nil
 	})
 	return err
 }
@@ -198,10 +153,7 @@ func (c *Catalog) Untag(name string, tags []string) error {
 // Delete removes one tag, or the whole template if ref has none. Sandboxes that
 // were started from it are not affected.
 func (c *Catalog) Delete(ref Ref) error {
-	_, err := c.update(ref.Name, func(t *record) error {
-		if err := t.editable(); err != nil {
-			return err
-		}
+	_, err := c.edit(ref.Name, nil, func(t *record) error {
 		if _, has := t.Tags[ref.Tag]; !has && ref.Tag != "" {
 			return fmt.Errorf("%w: %q has no tag %q", ErrNotFound, ref.Name, ref.Tag)
 		}
@@ -213,12 +165,9 @@ func (c *Catalog) Delete(ref Ref) error {
 
 // SetPublic records whether a template is published.
 func (c *Catalog) SetPublic(name string, public bool) (About, error) {
-	t, err := c.update(name, func(t *record) error {
+	t, err := c.edit(name, nil, func(t *record) error {
 		t.Public = public
-		return t.editable()
+		return nil
 	})
-	if err != nil {
-		return About{}, err
-	}
-	return t.About, nil
+	return t.About, err
 }

@@ -20,13 +20,10 @@ func (n *node) openBuilds() (err error) {
 		return err
 	}
 	n.teardown.Do(n.uploads.Close)
-	n.images, err = images.Open(images.Config{
+	n.images = images.New(images.Config{
 		Runtime: n.runtime, Snapshots: n.snapshots, Uploads: n.uploads,
 		Registries: image.Registries{Mirrors: n.mirrors}, Shape: n.base, EmptyDisk: guest.EmptyDisk,
 	})
-	if err != nil {
-		return err
-	}
 	n.teardown.Do(n.images.Close)
 	n.builds = build.New(build.Config{
 		Catalog: n.templates, Runtime: n.runtime, Snapshots: n.snapshots, Images: n.images, Uploads: n.uploads,

@@ -189,22 +189,18 @@ func (n *node) openNetwork(context.Context) (err error) {
 	return nil
 }
 
-// openState has every owner of snapshots take its holds before the sweep of what has none.
+// openState has the sandboxes take their holds before the sweep lets go of the rest.
 func (n *node) openState(context.Context) (err error) {
 	n.snapshots, err = snapshot.Open(snapshot.Config{
 		Repo: n.storage.Repo(), Layers: n.storage, Staged: n.storage.Dirs().Staged(), Node: n.records.Node(),
+		CollectEvery: n.gcInterval,
 	})
 	if err != nil {
 		return err
 	}
 	n.teardown.Push(n.snapshots.Close)
-	if n.runtime, err = machine.Open(n.storage, n.links, n.snapshots, n.drivers()...); err != nil {
-		return err
-	}
+	n.runtime, n.templates = machine.New(n.storage, n.links, n.snapshots, n.drivers()...), template.New(n.snapshots)
 	n.teardown.Do(n.runtime.Wait)
-	if n.templates, err = template.Open(n.storage.Repo(), n.snapshots); err != nil {
-		return err
-	}
 	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime); err != nil {
 		return err
 	}

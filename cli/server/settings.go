@@ -14,6 +14,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/BurntSushi/toml"
 	"github.com/spf13/pflag"
@@ -38,6 +39,7 @@ type settings struct {
 	registryMirror         string
 	autoPause              bool
 	base                   vmm.Shape
+	gcInterval             time.Duration
 	stagingMB              int
 	network                netip.Prefix
 	dns                    []string
@@ -64,6 +66,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.IntVar(&s.base.MemoryMB, "base-memory-mb", 1024, "memory of the base template, in MiB")
 	f.IntVar(&s.stagingMB, "staging-mb", 0, "most memory, in MiB, for captures that are not yet durable (default half of the host's)")
 	s.repository.define(f)
+	f.DurationVar(&s.gcInterval, "gc-interval", time.Hour, "longest `time` that the repository goes without a collection of garbage; 0 leaves it to deletions and aenv gc")
 	f.TextVar(&s.network, "network", ebpf.DefaultCIDR, "private `range` that sandboxes' addresses come from")
 	f.StringSliceVar(&s.dns, "dns", nil, "`addresses` of the resolvers that answer guests (default the host's)")
 	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
@@ -178,6 +181,8 @@ func (s *settings) check() error {
 		return fmt.Errorf("base-cpus must be from 1 to %d, not %d", vmm.MaxCPUs, s.base.CPUs)
 	case s.base.MemoryMB < vmm.MinMemoryMB || s.base.MemoryMB > vmm.MaxMemoryMB:
 		return fmt.Errorf("base-memory-mb must be from %d to %d, not %d", vmm.MinMemoryMB, vmm.MaxMemoryMB, s.base.MemoryMB)
+	case s.gcInterval != 0 && s.gcInterval < time.Second:
+		return fmt.Errorf("gc-interval must be 0 or at least 1s, not %v", s.gcInterval)
 	case s.stagingMB != 0 && (s.stagingMB < 256 || s.stagingMB > 1<<30):
 		return fmt.Errorf("staging-mb must be from 256 to %d, not %d", 1<<30, s.stagingMB)
 	}

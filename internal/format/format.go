@@ -1,7 +1,9 @@
-// Package format reads the versioned JSON documents that aenv stores.
+// Package format reads and writes the versioned JSON documents that aenv stores.
 package format
 
 import (
+	"bytes"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -27,3 +29,27 @@ func Decode(data []byte, newest int, v any) error {
 	}
 	return nil
 }
+
+// Seal encodes v, which must have a version, with a last field that is the checksum of all before it.
+func Seal(v any) ([]byte, error) {
+	data, err := json.Marshal(v)
+	if err != nil {
+		return nil, err
+	}
+	data = data[:len(data)-1]
+	return append(data, checksum(data)...), nil
+}
+
+// Open is Decode for what Seal wrote.
+func Open(data []byte, newest int, v any) error {
+	if err := Decode(data, newest, v); err != nil {
+		return err
+	}
+	data = bytes.TrimSpace(data)
+	if n := len(data) - len(checksum(nil)); n < 0 || string(data[n:]) != checksum(data[:n]) {
+		return errors.New("it is damaged: its checksum is wrong")
+	}
+	return nil
+}
+
+func checksum(data []byte) string { return fmt.Sprintf(`,"checksum":"%x"}`, sha256.Sum256(data)) }

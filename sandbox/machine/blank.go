@@ -2,13 +2,10 @@ package machine
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"agentenv/envd/api"
 	"agentenv/snapshot"
@@ -37,13 +34,30 @@ func (g Guest) ID() string {
 // waits for a disk. Nothing else boots a kernel.
 type blanks struct {
 	guest  Guest
-	shelf  *snapshot.Shelf[blankLabel]
-	making sync.Map // by key, a channel with room for whoever is making that one
+	shelf  *snapshot.Shelf[blankRecord]
+	making sync.Map // by shape, a channel with room for whoever is making that one
 }
 
-type blankLabel struct {
-	Guest string    `json:"guest"`
-	Made  time.Time `json:"made"`
+// blanksKey is that of the one record that a node has.
+const blanksKey = "all"
+
+type blankRecord struct {
+	Guest  string  `json:"guest"`
+	Blanks []blank `json:"blanks"` // oldest first
+}
+
+type blank struct {
+	vmm.Shape
+	snapshot.Pointer
+}
+
+func (r blankRecord) Title() string { return "blank snapshots" }
+
+func (r blankRecord) Pointers() (pointers []snapshot.Pointer) {
+	for _, b := range r.Blanks {
+		pointers = append(pointers, b.Pointer)
+	}
+	return pointers
 }
 
 // UseGuest sets what disks are started on. No start may be under way.
@@ -55,26 +69,25 @@ func (r *Runtime) Guest() Guest { return r.blanks.guest }
 // blank holds the blank snapshot of a shape, which it makes if need be.
 func (r *Runtime) blank(ctx context.Context, shape vmm.Shape) (*snapshot.Snapshot, error) {
 	b := &r.blanks
-	key := fmt.Sprintf("%d CPUs, %d MiB; %s", shape.CPUs, shape.MemoryMB, b.guest.ID())
-	if snap, _ := b.shelf.Get(key); snap != nil {
-		return snap, nil
+	if snap, err := b.find(shape); snap != nil || err != nil {
+		return snap, err
 	}
-	turn, _ := b.making.LoadOrStore(key, make(chan struct{}, 1))
+	turn, _ := b.making.LoadOrStore(shape, make(chan struct{}, 1))
 	select {
 	case turn.(chan struct{}) <- struct{}{}:
 		defer func() { <-turn.(chan struct{}) }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if snap, _ := b.shelf.Get(key); snap != nil {
-		return snap, nil
+	if snap, err := b.find(shape); snap != nil || err != nil {
+		return snap, err
 	}
 	slog.Info("booting a kernel for a new shape", "cpus", shape.CPUs, "memoryMB", shape.MemoryMB)
 	snap, err := r.makeBlank(ctx, shape)
 	if err != nil {
 		return nil, fmt.Errorf("boot %d CPUs and %d MiB: %w", shape.CPUs, shape.MemoryMB, err)
 	}
-	if err := errors.Join(b.shelf.Put(key, snap, blankLabel{b.guest.ID(), snap.CreatedAt}), b.prune(maxBlanks)); err != nil {
+	if err := b.add(snap); err != nil {
 		slog.Warn("could not keep a blank snapshot, so its shape may be booted again", "error", err)
 	}
 	return snap, nil
@@ -104,19 +117,37 @@ func (r *Runtime) makeBlank(ctx context.Context, shape vmm.Shape) (*snapshot.Sna
 }
 
 // DiscardBlanks has every shape booted again.
-func (r *Runtime) DiscardBlanks() error { return r.blanks.prune(0) }
+func (r *Runtime) DiscardBlanks() error {
+	_, err := r.blanks.shelf.Update(blanksKey, nil, func(record *blankRecord) error {
+		record.Blanks = nil
+		return nil
+	})
+	return err
+}
 
-// prune keeps only the newest blanks of the present guest.
-func (b *blanks) prune(keep int) (err error) {
-	labels := b.shelf.Labels()
-	newestFirst := func(x, y string) int { return labels[y].Made.Compare(labels[x].Made) }
-	for _, key := range slices.SortedFunc(maps.Keys(labels), newestFirst) {
-		if labels[key].Guest == b.guest.ID() && keep > 0 {
-			keep--
-		} else {
-			err = errors.Join(err, b.shelf.Remove(key))
+// find holds the present guest's blank of a shape, if it has one that is whole.
+func (b *blanks) find(shape vmm.Shape) (*snapshot.Snapshot, error) {
+	_, snap, err := b.shelf.Hold(blanksKey, func(r blankRecord) string {
+		i := slices.IndexFunc(r.Blanks, func(b blank) bool { return b.Shape == shape })
+		if i < 0 || r.Guest != b.guest.ID() {
+			return ""
 		}
+		return r.Blanks[i].Snapshot
+	})
+	if snapshot.Gone(err) {
+		return nil, nil
 	}
+	return snap, err
+}
+
+func (b *blanks) add(snap *snapshot.Snapshot) error {
+	_, err := b.shelf.Update(blanksKey, snap, func(r *blankRecord) error {
+		stale := r.Guest != b.guest.ID()
+		kept := slices.DeleteFunc(r.Blanks, func(b blank) bool { return stale || b.Shape == snap.Shape })
+		kept = append(kept, blank{snap.Shape, snapshot.Pointer{Snapshot: snap.ID}})
+		*r = blankRecord{b.guest.ID(), kept[max(0, len(kept)-maxBlanks):]}
+		return nil
+	})
 	return err
 }
 

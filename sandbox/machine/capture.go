@@ -65,7 +65,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	next.Synced = synced
 	snap, stageErr := m.rt.snapshots.Add(next, state)
 	m.latest.Release()
-	m.latest, m.current = snap, next
+	m.latest, m.current = snap, snap.Manifest
 	if stageErr != nil && after == StayFrozen {
 		err = m.Thaw()
 	}

@@ -11,6 +11,7 @@ import (
 	"agentenv/envd/api"
 	"agentenv/internal/ident"
 	"agentenv/snapshot"
+	"agentenv/storage"
 )
 
 // ErrNotFrozen means that a guest did not write out its files when asked, so its
@@ -60,7 +61,7 @@ func (m *Machine) Cut(ctx context.Context, after After) (_ *snapshot.Snapshot, e
 	}
 	cut := m.rt.snapshots.Borrow(m.current.DiskAlone())
 	m.cut.Release()
-	m.cut = cut
+	m.cut, m.current.Disk = cut, cut.Disk
 	return cut.Hold(), nil
 }
 
@@ -131,12 +132,13 @@ func (r *Runtime) ImportMade(ctx context.Context, id string, sizeMB int, provide
 	defer nothing.Release()
 	disk, _, err := r.snapshots.Derive(ctx, nothing, snapshot.Step{Recipe: "import " + id, Make: func() (*snapshot.Snapshot, error) {
 		name := ident.New() + ".disk"
-		disk := r.snapshots.Borrow(snapshot.Manifest{Disk: []string{name}})
-		if err := provide(func(path string) error { return r.storage.Import(name, path) }); err != nil {
-			disk.Release()
-			return nil, err
-		}
-		return disk, nil
+		return r.snapshots.Adopt(snapshot.Manifest{Disk: []string{name}}, name, func() (stored storage.Stored, err error) {
+			err = provide(func(path string) (err error) {
+				stored, err = r.storage.Import(name, path)
+				return err
+			})
+			return stored, err
+		})
 	}})
 	return disk, err
 }

@@ -55,9 +55,8 @@ type Runtime struct {
 	machines sync.WaitGroup
 }
 
-// Open returns a runtime that can restore the snapshots of any of drivers. It
-// holds the blank snapshots that are stored.
-func Open(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, drivers ...vmm.Driver) (_ *Runtime, err error) {
+// New returns a runtime that can restore the snapshots of any of drivers.
+func New(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, drivers ...vmm.Driver) *Runtime {
 	r := &Runtime{
 		storage: st, network: network, snapshots: snapshots,
 		drivers:  map[string]vmm.Driver{},
@@ -67,8 +66,8 @@ func Open(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, 
 		r.drivers[d.Name()] = d
 	}
 	r.nextUID.Store(rand.Uint32N(uidCount)) // apart from any other server's on this host
-	r.blanks.shelf, err = snapshot.OpenShelf[blankLabel](snapshots, repo.Blanks)
-	return r, err
+	r.blanks.shelf = snapshot.OwnShelf[blankRecord](snapshots, repo.Blanks)
+	return r
 }
 
 // Wait returns once every machine has been stopped and has given back all it had.
@@ -87,6 +86,10 @@ func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity
 
 // restore starts a machine with snap's memory and VMM state, and disk's disk.
 func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
+	saved, err := snap.Saved()
+	if err != nil {
+		return nil, err
+	}
 	select {
 	case r.starting <- struct{}{}:
 	case <-ctx.Done():
@@ -99,10 +102,6 @@ func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, id
 	ctx, cancel := context.WithTimeout(ctx, restoreTimeout)
 	defer cancel()
 
-	saved, err := snap.Saved()
-	if err != nil {
-		return nil, err
-	}
 	from := snap.Manifest
 	from.ID, from.Disk, from.DiskMB = disk.ID, disk.Disk, disk.DiskMB
 	// A snapshot never changes and no one has used the machine yet, so a second try

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"agentenv/image"
@@ -46,7 +47,7 @@ func (j *job) openImage(ctx context.Context) error {
 	return nil
 }
 
-// lowest holds the first n layers of snap's disk, or all if their number was not recorded.
+// lowest holds the first n layers of snap's disk, or all if n is zero.
 func lowest(snap *snapshot.Snapshot, n int) *snapshot.Snapshot {
 	n = cmp.Or(n, len(snap.Disk))
 	return snap.Vary(func(m *snapshot.Manifest) { m.Disk = m.Disk[:n:n] })
@@ -65,18 +66,19 @@ func (j *job) templateDisk(ctx context.Context, name string, unadapted bool) (*s
 		return nil, template.Build{}, err
 	}
 	defer snap.Release()
+	steps := slices.Index(snap.Disk, entry.LastStep) + 1 // zero if the top layer has absorbed it
 	var disk *snapshot.Snapshot
 	switch {
 	case entry.Unadapted && unadapted:
-		disk = lowest(snap, entry.StepLayers)
-	case entry.StepLayers == 0 || entry.Startup != (template.Startup{}):
+		disk = lowest(snap, steps)
+	case steps == 0 || entry.Startup != (template.Startup{}):
 		disk, err = j.Runtime.DiskOf(ctx, snap)
 	case entry.Unadapted:
-		steps := lowest(snap, entry.StepLayers)
-		defer steps.Release()
-		disk, err = j.Images.Adapt(ctx, steps, name) // which finds the template's own layer
+		below := lowest(snap, steps)
+		defer below.Release()
+		disk, err = j.Images.Adapt(ctx, below, name) // which finds the template's own layer
 	default:
-		disk = lowest(snap, entry.StepLayers)
+		disk = lowest(snap, steps)
 	}
 	return disk, entry.Build, err
 }
@@ -94,7 +96,10 @@ func (j *job) imageDisk(ctx context.Context, r images.Request, unadapted bool) (
 // latestImage follows the image's tag, and makes do with what is stored if its
 // registry does not say where that points.
 func (j *job) latestImage(ctx context.Context, r images.Request) (*snapshot.Snapshot, images.Stored, error) {
-	stored, known := j.Images.Stored(r.Name, r.DiskMB)
+	stored, known, err := j.Images.Stored(r.Name, r.DiskMB)
+	if err != nil {
+		return nil, stored, err
+	}
 	r.Refresh = known && !stored.Uploaded && (j.plan.Pull == nil || *j.plan.Pull)
 	disk, latest, err := j.awaitImage(ctx, r)
 	answered := latest.Digest != "" || errors.Is(err, image.ErrInvalid) || errors.Is(err, image.ErrDenied) && r.Credentials != nil

@@ -55,14 +55,13 @@ type Failure struct {
 // Build is one attempt at a template. Its exported fields never change.
 type Build struct {
 	Order
-	ID, TemplateID string
-	CreatedAt      time.Time
+	ID        string
+	CreatedAt time.Time
 
-	ctx       context.Context
-	cancel    context.CancelCauseFunc
-	releaseID func()
-	expiry    *time.Timer // guarded by Service.mu
-	naming    sync.Mutex  // held while it is put in the catalog
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	expiry *time.Timer // guarded by Service.mu
+	naming sync.Mutex  // held while it is put in the catalog
 
 	mu       sync.Mutex
 	state    State
@@ -128,7 +127,6 @@ func (b *Build) keepSource(disk *snapshot.Snapshot) {
 
 // release lets go of all that a cancelled build holds.
 func (b *Build) release() {
-	b.releaseID()
 	b.keep(nil)
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -2,6 +2,7 @@ package build
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 
@@ -84,6 +85,9 @@ func (s *Service) Resolve(ctx context.Context, ref template.Ref) (template.Entry
 	provide := s.OnRequest[ref.Name]
 	if provide == nil || ref.Tag != "" && ref.Tag != template.DefaultTag || entry.BuildID != "" && entry.Recipe == "" {
 		return entry, snap, err
+	}
+	if err != nil && entry.BuildID == "" && !errors.Is(err, template.ErrNotFound) { // the repository did not say
+		return entry, nil, err
 	}
 	recipe, missing := provide()
 	if err == nil && (missing != nil || entry.Recipe == s.recipeID(recipe)) {

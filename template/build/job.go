@@ -90,12 +90,11 @@ func (j *job) finalize(ctx context.Context, startup template.Startup) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	build := template.Build{BuildID: j.ID, Startup: startup, StepLayers: len(j.disk.Disk), Unadapted: j.unadapted}
+	build := template.Build{BuildID: j.ID, Startup: startup, LastStep: j.disk.Disk[len(j.disk.Disk)-1], Unadapted: j.unadapted}
 	if _, err := j.Catalog.Put(template.Ref{Name: j.Name, Tag: j.Tags[0]}, snap, build, j.Tags[1:]...); err != nil {
 		return err
 	}
 	j.keep(nil)
-	j.releaseID()
 	j.logf("info", "Built %s in %v", j.Name, time.Since(j.CreatedAt).Round(time.Millisecond))
 	return nil
 }

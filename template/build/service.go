@@ -97,8 +97,9 @@ func (s *Service) Close() {
 
 // Order is what is known of a build before its steps are.
 type Order struct {
-	Name string
-	Tags []string // at least one
+	Name       string
+	TemplateID string   // that it has, or will have
+	Tags       []string // at least one
 	vmm.Shape
 	MinFreeDiskMB int
 }
@@ -106,7 +107,6 @@ type Order struct {
 // Open records a build, which waits for Start.
 func (s *Service) Open(order Order) *Build {
 	b := &Build{Order: order, ID: uuid.NewString(), CreatedAt: time.Now().UTC(), state: Waiting}
-	b.TemplateID, b.releaseID = s.Catalog.Promise(order.Name)
 	b.ctx, b.cancel = context.WithCancelCause(s.ctx)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -193,8 +193,8 @@ func (s *Service) forget(b *Build, cause error) {
 // its builds are ended and forgotten too, even if none has succeeded.
 func (s *Service) Delete(ref template.Ref) error {
 	name, id, found := ref.Name, ref.Name, false
-	if tags, err := s.Catalog.Tags(ref.Name); err == nil {
-		name, id = tags[0].Name, tags[0].ID
+	if about, err := s.Catalog.Find(ref.Name); err == nil {
+		name, id = about.Name, about.ID
 	}
 	for _, b := range s.List() {
 		if ref.Tag == "" && (b.Name == name || b.TemplateID == id) {

@@ -42,6 +42,7 @@ type Conversion struct {
 	done    chan struct{} // closed once snap and err are set
 	snap    *snapshot.Snapshot
 	err     error
+	unclaim func() // lets other nodes have their turn
 
 	mu     sync.Mutex
 	holds  int // snap is held until there are none

@@ -50,6 +50,12 @@ func (l *Library) convert(c *Conversion) (snap *snapshot.Snapshot, err error) {
 	if snap := l.unchanged(c); snap != nil {
 		return snap, nil
 	}
+	if c.unclaim, err = l.Snapshots.Claim(c.ctx, snapshot.Key(fmt.Sprint(img.Digest, " ", c.request.DiskMB))); err != nil {
+		return nil, err
+	}
+	if snap := l.unchanged(c); snap != nil { // as another node has just made it
+		return snap, nil
+	}
 	disk, err := l.layAll(c, img)
 	if err != nil {
 		return nil, err
@@ -64,8 +70,8 @@ func (l *Library) convert(c *Conversion) (snap *snapshot.Snapshot, err error) {
 
 // unchanged holds the stored disk if it is already this image's, which saves waiting for a slot.
 func (l *Library) unchanged(c *Conversion) *snapshot.Snapshot {
-	snap, stored := l.shelf.Get(key{c.request.Name, c.request.DiskMB}.String())
-	if stored.Digest != c.Status().Digest || stored.Converter != converterVersion {
+	snap, stored, _ := l.hold(c.request.Name, c.request.DiskMB) // storing it finds a failure again
+	if snap == nil || stored.Digest != c.Status().Digest || stored.Converter != converterVersion {
 		snap.Release()
 		return nil
 	}

@@ -9,6 +9,7 @@
 //   - A name is stored only once its disk is durable, and a failed conversion
 //     changes no name and leaves no layer.
 //   - Of two conversions of one name, the one that began later is kept.
+//   - Nodes take turns at one image, and the later ones reuse the first one's layers.
 //
 // Lock order: Library.storing, then Library.mu, then Conversion.mu.
 package images
@@ -57,10 +58,10 @@ type Config struct {
 	EmptyDisk func(ctx context.Context, path string, sizeMB int) error
 }
 
-// Library is every image on this node. It is safe for concurrent use.
+// Library is every image in the repository, and those that this node is converting. It is safe for concurrent use.
 type Library struct {
 	Config
-	shelf *snapshot.Shelf[Stored]
+	shelf *snapshot.Shelf[record]
 	slots chan struct{} // one for each conversion that may run machines
 
 	ctx     context.Context
@@ -78,45 +79,15 @@ type key struct {
 	diskMB int
 }
 
-func (k key) String() string { return fmt.Sprintf("%s %d", k.name, k.diskMB) }
-
-// Stored describes a converted image.
-type Stored struct {
-	Name      string    `json:"name"`
-	DiskMB    int       `json:"diskMB"`
-	Digest    string    `json:"digest"`    // of its config
-	Converter int       `json:"converter"` // its version
-	CreatedAt time.Time `json:"createdAt"`
-	Layers    []Layer   `json:"layers"`
-	// OwnLayers is how many of its disk's layers lie below the one that adapts it.
-	OwnLayers int `json:"ownLayers"`
-	// User and Workdir are the image's own, and may be empty.
-	User    string `json:"user,omitempty"`
-	Workdir string `json:"workdir,omitempty"`
-	// Uploaded says that it came from an archive, so that no registry knows better.
-	Uploaded bool `json:"uploaded,omitempty"`
-}
-
-// Layer is one layer of an image, and how much of it has been read.
-type Layer struct {
-	Digest string `json:"digest"`
-	Size   int64  `json:"size"`
-	Done   int64  `json:"done"`
-	Reused bool   `json:"reused"`
-}
-
-// Open holds the stored images.
-func Open(cfg Config) (*Library, error) {
-	shelf, err := snapshot.OpenShelf[Stored](cfg.Snapshots, repo.Images)
-	if err != nil {
-		return nil, err
-	}
+// New returns the library of a store's repository.
+func New(cfg Config) *Library {
 	l := &Library{
-		Config: cfg, shelf: shelf, slots: make(chan struct{}, max(2, runtime.NumCPU())),
+		Config: cfg, shelf: snapshot.SharedShelf[record](cfg.Snapshots, repo.Images),
+		slots:      make(chan struct{}, max(2, runtime.NumCPU())),
 		converting: map[key][]*Conversion{}, failed: map[key]*Conversion{},
 	}
 	l.ctx, l.stop = context.WithCancelCause(context.Background())
-	return l, nil
+	return l
 }
 
 // Close ends the conversions that are under way.
@@ -134,6 +105,9 @@ func (l *Library) run(k key, c *Conversion) {
 	c.deliver(snap, err)
 	if err == nil {
 		err = l.store(k, c, snap)
+	}
+	if c.unclaim != nil {
+		c.unclaim()
 	}
 	if errors.Is(err, image.ErrInvalid) && !errors.Is(err, errNoRoom) && c.request.Upload != "" {
 		err = errors.Join(err, l.Uploads.Remove(c.request.Upload))
@@ -162,22 +136,10 @@ func (l *Library) store(k key, c *Conversion, snap *snapshot.Snapshot) error {
 	if c.ctx.Err() != nil {
 		return context.Cause(c.ctx)
 	}
-	// A name has one meaning, whatever the size.
-	mine := c.Status().Stored
-	var stale []string
-	for other, stored := range l.shelf.Labels() {
-		switch {
-		case stored.Name != k.name || stored.DiskMB != k.diskMB && stored.Digest == mine.Digest:
-		case stored.CreatedAt.After(mine.CreatedAt):
-			return nil
-		case stored.DiskMB != k.diskMB:
-			stale = append(stale, other)
-		}
-	}
-	err := l.shelf.Put(k.String(), snap, mine)
-	for i := 0; err == nil && i < len(stale); i++ {
-		err = l.shelf.Remove(stale[i])
-	}
+	_, err := l.shelf.Update(snapshot.Key(k.name), snap, func(r *record) error {
+		r.put(disk{c.Status().Stored, snap.ID})
+		return nil
+	})
 	return err
 }
 
@@ -189,24 +151,46 @@ func (l *Library) List(name string) (list []Status, err error) {
 			return nil, err
 		}
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	all := map[key]Status{}
-	for _, stored := range l.shelf.Labels() {
-		all[key{stored.Name, stored.DiskMB}] = Status{Stored: stored, State: Ready}
+	// An image is stored before its conversion ends, so in this order none is missed.
+	all := l.unstored()
+	records, err := l.records(name)
+	if err != nil {
+		return nil, err
 	}
-	for k, c := range l.failed {
-		if status := c.Status(); !c.expired() && !all[k].CreatedAt.After(status.CreatedAt) {
-			all[k] = status
+	for _, d := range slices.Concat(records...) {
+		k := key{d.Name, d.DiskMB}
+		if shown, ok := all[k]; !ok || shown.State == Failed && d.CreatedAt.After(shown.CreatedAt) {
+			all[k] = Status{Stored: d.Stored, State: Ready}
 		}
-	}
-	for k, conversions := range l.converting {
-		all[k] = conversions[len(conversions)-1].Status()
 	}
 	maps.DeleteFunc(all, func(k key, _ Status) bool { return name != "" && k.name != name })
 	return slices.SortedFunc(maps.Values(all), func(a, b Status) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.DiskMB, b.DiskMB))
 	}), nil
+}
+
+func (l *Library) records(name string) ([]record, error) {
+	if name == "" {
+		return l.shelf.All(l.ctx)
+	}
+	r, err := l.shelf.Read(snapshot.Key(name))
+	return []record{r}, err
+}
+
+// unstored describes the conversions that are under way or have just failed.
+func (l *Library) unstored() map[key]Status {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	all := map[key]Status{}
+	for k, c := range l.failed {
+		if !c.expired() {
+			all[k] = c.Status()
+		}
+	}
+	for k, conversions := range l.converting {
+		all[k] = conversions[len(conversions)-1].Status()
+	}
+	return all
 }
 
 // Delete removes an image at every size, and ends its conversions. Sandboxes and
@@ -218,19 +202,25 @@ func (l *Library) Delete(name string) error {
 	l.storing.Lock()
 	defer l.storing.Unlock()
 	list, err := l.List(name)
-	if err == nil && len(list) == 0 {
+	if err != nil {
+		return err
+	}
+	if len(list) == 0 {
 		return fmt.Errorf("%w: %q is not stored", image.ErrNotFound, name)
 	}
+	l.mu.Lock()
 	for _, status := range list {
 		k := key{status.Name, status.DiskMB}
-		l.mu.Lock()
 		for _, c := range l.converting[k] {
 			c.cancel(errors.New("the image was deleted"))
 		}
 		delete(l.converting, k)
 		delete(l.failed, k)
-		l.mu.Unlock()
-		err = errors.Join(err, l.shelf.Remove(k.String()))
 	}
+	l.mu.Unlock()
+	_, err = l.shelf.Update(snapshot.Key(list[0].Name), nil, func(r *record) error {
+		*r = nil
+		return nil
+	})
 	return err
 }

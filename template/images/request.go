@@ -3,11 +3,11 @@ package images
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"reflect"
 	"slices"
 
 	"agentenv/image"
+	"agentenv/snapshot"
 )
 
 // Request asks for an image.
@@ -43,24 +43,36 @@ func (l *Library) Begin(r Request) (*Conversion, error) {
 	if err := l.check(&r); err != nil {
 		return nil, err
 	}
+	// One of these may store the image and end just after it has been looked for.
+	earlier := l.conversionsOf(r.Name)
+	defer release(earlier)
+	wanted := r.DiskMB
+	known, snap, err := l.shelf.Hold(snapshot.Key(r.Name), func(known record) string {
+		r.DiskMB = cmp.Or(wanted, known.usualSize(earlier))
+		return known.at(r.DiskMB).Snapshot
+	})
+	if err != nil && !snapshot.Gone(err) { // one that is gone is converted again
+		return nil, err
+	}
+	defer snap.Release()
+	k, stored := key{r.Name, r.DiskMB}, known.at(r.DiskMB).Stored
+
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.ctx.Err() != nil {
 		return nil, errStopping
 	}
-	r.DiskMB = cmp.Or(r.DiskMB, l.usualSize(r.Name))
-	k := key{r.Name, r.DiskMB}
-	if c := l.joinable(k, r); c != nil {
+	if c := joinable(append(usable(earlier, r.DiskMB), l.converting[k]...), r, snap != nil, stored); c != nil {
 		return c.hold(), nil
 	}
-	if snap, stored := l.shelf.Get(k.String()); snap != nil {
-		if r.Upload == "" && !r.Refresh {
-			return finished(snap, stored), nil
+	if r.Upload == "" && !r.Refresh {
+		if snap != nil {
+			return finished(snap.Hold(), stored), nil
 		}
-		snap.Release()
-	}
-	if err := l.checkSize(r); err != nil {
-		return nil, err
+		// A registry's image must not be taken for an archive's of the same name.
+		if i := slices.IndexFunc(known, func(d disk) bool { return d.Uploaded }); i >= 0 {
+			return nil, fmt.Errorf("%w: %s came from an archive and has a disk of %d MiB; load it again for one of %d", image.ErrInvalid, r.Name, known[i].DiskMB, r.DiskMB)
+		}
 	}
 	delete(l.failed, k)
 	c := newConversion(l.ctx, r)
@@ -69,58 +81,53 @@ func (l *Library) Begin(r Request) (*Conversion, error) {
 	return c.hold(), nil
 }
 
-// checkSize keeps a registry's image from being taken for an archive's of the same name.
-func (l *Library) checkSize(r Request) error {
-	if r.Upload != "" || r.Refresh {
-		return nil
-	}
-	for _, stored := range l.shelf.Labels() {
-		if stored.Name == r.Name && stored.Uploaded {
-			return fmt.Errorf("%w: %s came from an archive and has a disk of %d MiB; load it again for one of %d", image.ErrInvalid, r.Name, stored.DiskMB, r.DiskMB)
-		}
-	}
-	return nil
+// hold holds an image's stored disk of one size, if it has one.
+func (l *Library) hold(name string, diskMB int) (*snapshot.Snapshot, Stored, error) {
+	known, snap, err := l.shelf.Hold(snapshot.Key(name), func(known record) string { return known.at(diskMB).Snapshot })
+	return snap, known.at(diskMB).Stored, err
 }
 
 // Stored describes what a request for this name and size would be given at once, if anything.
-func (l *Library) Stored(name string, diskMB int) (Stored, bool) {
+func (l *Library) Stored(name string, diskMB int) (_ Stored, ok bool, err error) {
 	name, _ = image.Canonical(name) // nothing is stored under a bad one
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	snap, stored := l.shelf.Get(key{name, cmp.Or(diskMB, l.usualSize(name))}.String())
-	defer snap.Release()
-	return stored, snap != nil
+	known, err := l.shelf.Read(snapshot.Key(name))
+	converting := l.conversionsOf(name)
+	defer release(converting)
+	d := known.at(cmp.Or(diskMB, known.usualSize(converting)))
+	return d.Stored, d.Snapshot != "", err
 }
 
 // joinable finds a conversion whose result will do for r. A refresh joins none,
 // since the tag may have moved since that one looked; their layers are still shared.
-func (l *Library) joinable(k key, r Request) *Conversion {
-	stored, label := l.shelf.Get(k.String())
-	defer stored.Release()
-	for _, c := range slices.Backward(l.converting[k]) {
+func joinable(conversions []*Conversion, r Request, isStored bool, stored Stored) *Conversion {
+	for _, c := range slices.Backward(conversions) {
 		switch {
-		case r.Upload != "" || r.Refresh || c.Status().CreatedAt.Before(label.CreatedAt):
-		case c.usable(), stored == nil && (r.Credentials == nil || reflect.DeepEqual(c.request.Credentials, r.Credentials)):
+		case r.Upload != "" || r.Refresh || c.Status().CreatedAt.Before(stored.CreatedAt):
+		case c.usable(), !isStored && (r.Credentials == nil || reflect.DeepEqual(c.request.Credentials, r.Credentials)):
 			return c
 		}
 	}
 	return nil
 }
 
-// usualSize is the default, unless the image is known only at other sizes: then it is the largest.
-func (l *Library) usualSize(name string) (size int) {
-	if snap, _ := l.shelf.Get(key{name, DefaultDiskMB}.String()); snap != nil {
-		snap.Release()
-		return DefaultDiskMB
-	}
-	keys := slices.Collect(maps.Keys(l.converting))
-	for _, stored := range l.shelf.Labels() {
-		keys = append(keys, key{stored.Name, stored.DiskMB})
-	}
-	for _, k := range keys {
-		if k.name == name && size != DefaultDiskMB && (k.diskMB > size || k.diskMB == DefaultDiskMB) {
-			size = k.diskMB
+// conversionsOf holds those of an image that are under way.
+func (l *Library) conversionsOf(name string) (held []*Conversion) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for k, conversions := range l.converting {
+		for i := 0; k.name == name && i < len(conversions); i++ {
+			held = append(held, conversions[i].hold())
 		}
 	}
-	return cmp.Or(size, DefaultDiskMB)
+	return held
+}
+
+func usable(conversions []*Conversion, diskMB int) []*Conversion {
+	return slices.DeleteFunc(slices.Clone(conversions), func(c *Conversion) bool { return c.request.DiskMB != diskMB || !c.usable() })
+}
+
+func release(conversions []*Conversion) {
+	for _, c := range conversions {
+		c.Release()
+	}
 }

@@ -159,7 +159,7 @@ func TestDurability(t *testing.T) {
 	// A repository that is not mounted yet is not taken for one that has lost everything.
 	s.stop()
 	must(t, os.Rename(s.path("repo"), s.path("repo.away")))
-	if out, err := s.command("serve").CombinedOutput(); err == nil || !strings.Contains(string(out), "the repository is empty") {
+	if out, err := s.command("serve").CombinedOutput(); err == nil || !strings.Contains(string(out), "does not know this node") {
 		t.Fatalf("without its repository the server said %q, %v", out, err)
 	}
 	must(t, errors.Join(os.RemoveAll(s.path("repo")), os.Rename(s.path("repo.away"), s.path("repo"))))
@@ -169,7 +169,7 @@ func TestDurability(t *testing.T) {
 
 // createFromOffer starts what a loss's error says is left.
 func (s *server) createFromOffer(loss error) box {
-	offer := regexp.MustCompile(`kept as the template "(\w+)"`).FindStringSubmatch(loss.Error())
+	offer := regexp.MustCompile(`kept as the template "([\w:]+)"`).FindStringSubmatch(loss.Error())
 	if offer == nil {
 		s.t.Fatalf("nothing is offered in %q", loss)
 	}

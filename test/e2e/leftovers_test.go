@@ -55,8 +55,7 @@ func takeInventory(t testing.TB, s *server) (i inventory) {
 	slices.Sort(i.processes)
 	slices.Sort(i.handles)
 	i.host = hostObjects(t, s.home)
-	blanks := filesOfBlanks(s.path("repo"))
-	i.repo = slices.DeleteFunc(filesUnder(s.path("repo")), func(file string) bool { return file == "/id" || slices.Contains(blanks, file) })
+	i.repo = filesInUse(s.path("repo"))
 	disks, _ := os.ReadDir(s.path("run/fuse"))
 	for _, disk := range disks {
 		if strings.HasPrefix(disk.Name(), "disk-") {
@@ -71,6 +70,24 @@ func takeInventory(t testing.TB, s *server) (i inventory) {
 	return i
 }
 
+// filesInUse leaves out of a repository its nodes' own bookkeeping, the blanks, and what only describes a layer that is there.
+func filesInUse(repo string) []string {
+	files, blanks := filesUnder(repo), filesOfBlanks(repo)
+	return slices.DeleteFunc(slices.Clone(files), func(file string) bool {
+		switch kind, name, _ := strings.Cut(file[1:], "/"); kind {
+		case "traces":
+			return slices.Contains(files, "/layers/"+name)
+		case "derived":
+			var entry struct{ Layer string }
+			data, _ := os.ReadFile(repo + file)
+			return json.Unmarshal(data, &entry) == nil && slices.Contains(files, "/layers/"+entry.Layer)
+		case "nodes", "pins":
+			return true
+		}
+		return file == "/id" || file == "/claims/collected" || slices.Contains(blanks, file)
+	})
+}
+
 // filesOfBlanks lists what is kept, by design, for each shape that has been used.
 func filesOfBlanks(repo string) (files []string) {
 	read := func(file string, into any) {
@@ -79,13 +96,15 @@ func filesOfBlanks(repo string) (files []string) {
 		files = append(files, file)
 	}
 	for _, name := range filesUnder(repo + "/blanks") {
-		var entry struct{ Snapshot string }
-		var manifest struct{ Memory []string }
-		read("/blanks"+name, &entry)
-		read("/snapshots/"+entry.Snapshot+".json", &manifest)
-		files = append(files, "/states/"+entry.Snapshot)
-		for _, layer := range manifest.Memory {
-			files = append(files, "/layers/"+layer)
+		var record struct{ Pointers []struct{ Snapshot string } }
+		read("/blanks"+name, &record)
+		for _, blank := range record.Pointers {
+			var manifest struct{ Memory []string }
+			read("/snapshots/"+blank.Snapshot+".json", &manifest)
+			files = append(files, "/states/"+blank.Snapshot)
+			for _, layer := range manifest.Memory {
+				files = append(files, "/layers/"+layer)
+			}
 		}
 	}
 	return files
