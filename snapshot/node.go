@@ -38,16 +38,12 @@ type storedNode struct {
 
 func (s *Store) announce(ctx context.Context, stopped bool) error {
 	host, _ := os.Hostname() // it is only for people
-	if err := write(ctx, s.repo, repo.Nodes, s.node, storedNode{formatVersion, Node{s.node, host, time.Now().UTC(), stopped}}); err != nil {
-		return err
-	}
-	s.announced.Store(true)
-	return nil
+	return write(ctx, s.repo, repo.Nodes, s.node, storedNode{formatVersion, Node{s.node, host, time.Now().UTC(), stopped}})
 }
 
 // signOff leaves pinned only what is still held. A store that was never swept does not know what that is.
 func (s *Store) signOff() error {
-	if !s.announced.Load() {
+	if !s.swept.Swap(false) {
 		return nil
 	}
 	err := s.trim(s.grace)

@@ -50,8 +50,7 @@ type Store struct {
 	node    string
 	known   bool // the repository had heard of this node
 	pins    *pins
-	// announced is set once Sweep has told the repository of this node.
-	announced atomic.Bool
+	swept   atomic.Bool
 
 	ctx        context.Context // ends when commits should stop retrying, and upkeep stop
 	stop       context.CancelFunc
@@ -312,6 +311,7 @@ func (s *Store) Sweep() error {
 	for _, name := range staged {
 		err = errors.Join(err, s.backend.Drop(name))
 	}
+	s.swept.Store(true)
 	s.startUpkeep()
 	return err
 }

@@ -102,6 +102,7 @@ func sealed(t testing.TB, m Manifest) string {
 
 func TestUnreadableManifestIsNoLoss(t *testing.T) {
 	n := newNode(t)
+	n.collecting <- struct{}{} // or they would be deleted as garbage
 	for content, want := range map[string]string{
 		`{"version":2,"id":"a"}`:     "upgrade aenv",
 		`{"version":1,"id":"a"`:      "damaged",
