@@ -10,6 +10,8 @@ SHELL := /bin/bash
 CACHE := $(CURDIR)/.cache
 export PATH := $(CACHE)/bin:$(PATH)
 export CGO_ENABLED := 0
+# The same flags everywhere, so that builds, linters and tests compile each package once.
+export GOFLAGS += -trimpath
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 SHORT := -short
@@ -23,7 +25,7 @@ LAB_TESTS := ./ublk/... $(GUEST_TESTS)
 
 build:
 	@scripts/tools.sh go
-	go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/...
+	go build -ldflags='-s -w' -o bin/ ./cmd/...
 
 run: build
 	$(SUDO) bin/aenv setup $(ARGS)
@@ -35,8 +37,9 @@ test-full: SHORT :=
 test-full: test
 
 # Asking for QEMU keeps setup from downloading Firecracker.
-test-setup: build
-	@scripts/tools.sh test
+test-setup:
+	@scripts/tools.sh go
+	@scripts/tools.sh test & $(MAKE) --no-print-directory build; status=$$?; wait $$! && exit $$status
 	@$(if $(SHORT),,scripts/tools.sh slow)
 	$(SUDO) bin/aenv setup --vmm qemu --home $(CACHE) $(if $(SHORT),,--code-interpreter)
 	$(if $(SHORT),,$(SUDO) scripts/docker-root.sh $(CACHE)/docker-root.tar)
@@ -56,10 +59,13 @@ lint: test-setup
 unit: test-setup
 	$(TEST) -exec '$(SUDO) env' $(filter-out $(GUEST_TESTS:./%=agentenv/%),$(shell PATH="$(PATH)" go list ./...))
 
-# Guests are emulated, so these packages take turns.
+# An emulated guest keeps one core busy, so these tests run as two halves at once.
+HALF := '^Test[A-D]'
 e2e lab: FORMAT := testname
 e2e: test-setup
-	$(TEST) -p 1 -exec '$(SUDO) env' $(GUEST_TESTS)
+	$(TEST) -p 1 -exec '$(SUDO) env' -run $(HALF) $(GUEST_TESTS) & \
+	$(TEST) -p 1 -exec '$(SUDO) env' -skip $(HALF) $(GUEST_TESTS); \
+	status=$$?; wait $$! && exit $$status
 
 lab: test-setup
 	$(TEST) -p 1 -exec '$(SUDO) $(CURDIR)/bin/lab -timeout 90m' $(LAB_TESTS)

@@ -161,7 +161,7 @@ print(sum(e % 2**55 * 4096 >= 2**32 for e in entries))
 `
 
 func TestGuestAbove3GiB(t *testing.T) {
-	slowInLab(t)
+	slow(t)
 	s := newServer(t, "--base-memory-mb", "4608")
 	b := s.create(object{"envVars": object{"HIGH": highMemory}})
 	equal(t, b.info().MemoryMB, 4608)
