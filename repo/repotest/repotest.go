@@ -26,6 +26,11 @@ var server = sync.OnceValues(func() (*seaweed.Server, error) {
 	return s, s.Export()
 })
 
+// Warm starts the server in the background, so that other tests can run while the first New would wait.
+func Warm() {
+	go func() { _, _ = server() }() // New reports a failure
+}
+
 // Store is a place for one repository, with a proxy of its own.
 type Store struct {
 	*faulty.Proxy

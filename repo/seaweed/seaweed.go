@@ -41,7 +41,8 @@ type Server struct {
 	log     bytes.Buffer // may be read once it has exited
 }
 
-// Start starts a store with one empty bucket, on loopback. The program must have called isolate.Enter.
+// Start starts a store with one empty bucket, on loopback. It takes 16 s, nearly all idle.
+// The program must have called isolate.Enter.
 func Start(ctx context.Context) (_ *Server, err error) {
 	if !isolate.Entered() {
 		return nil, errors.New("SeaweedFS is started only in a network namespace with no uplink")
@@ -125,14 +126,18 @@ func (s *Server) run(program string, args []string, started chan<- error) error 
 	return cmd.Wait()
 }
 
-// await returns once the store has taken an object.
+// await returns once the store has taken two objects: it takes the first at once, and then no more until it is 15 s old.
 func (s *Server) await(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
 	defer cancel()
+	put := func() error {
+		_, err := s.Client.PutObject(ctx, Bucket, "ready", strings.NewReader("x"), 1, minio.PutObjectOptions{})
+		return err
+	}
 	for {
 		err := s.Client.MakeBucket(ctx, Bucket, minio.MakeBucketOptions{})
 		if err == nil || minio.ToErrorResponse(err).Code == minio.BucketAlreadyOwnedByYou {
-			if _, err = s.Client.PutObject(ctx, Bucket, "ready", strings.NewReader("x"), 1, minio.PutObjectOptions{}); err == nil {
+			if err = errors.Join(put(), put()); err == nil {
 				return s.Client.RemoveObject(ctx, Bucket, "ready", minio.RemoveObjectOptions{})
 			}
 		}
