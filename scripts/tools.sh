@@ -184,7 +184,10 @@ test)
   install_registry
   install_seaweedfs
   ;;
-slow) install_harbor ;;
+slow)
+  install_harbor
+  has fio || apt_install fio
+  ;;
 lab) install_lab ;;
 *)
   echo "usage: $0 go|test|slow|lab" >&2

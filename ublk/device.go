@@ -36,7 +36,9 @@ type Device struct {
 	queues  []*queue
 
 	aborted atomic.Bool
-	workers sync.WaitGroup // goroutines that are serving a request
+	// using is shared by workers, except while they wait for the backend to read.
+	// One that gets it after an abort must leave its slot and loop alone.
+	using   sync.RWMutex
 	fetches sync.WaitGroup // slots that the kernel may still use
 
 	abort func()
@@ -120,8 +122,9 @@ func (d *Device) Path() string { return driver.DiskPath(d.id) }
 func (d *Device) Rdev() uint64 { return d.rdev }
 
 // Abort fails every pending and future request with EIO, and then waits for the
-// backend calls that are in flight. A process with dirty pages on the device can
-// then be killed without their being written back.
+// backend calls that are in flight, except reads, which a remote store may stall.
+// A process with dirty pages on the device can then be killed without their being
+// written back.
 func (d *Device) Abort() { d.abort() }
 
 func (d *Device) failRequests() {
@@ -129,7 +132,8 @@ func (d *Device) failRequests() {
 	for _, q := range d.queues {
 		q.loop.Run(q.failPending)
 	}
-	d.workers.Wait() // every loop has seen aborted, so no more will start
+	d.using.Lock()
+	defer d.using.Unlock()
 }
 
 // Close aborts the device, which discards its dirty pages, and deletes it. It

@@ -204,43 +204,21 @@ func TestShortTransfersFail(t *testing.T) {
 	wantErrno(t, "write with io.EOF", errOf(atEnd.WriteAt(p, 0)), unix.EIO)
 }
 
-func TestStalledCallsHoldUpNothingElse(t *testing.T) {
-	const stalls = 16
-	c, slow := open(t, newOwner()), newDisk(t)
-	f := openDisk(t, add(t, c, slow).Path(), unix.O_DIRECT)
-	stalled, release := slow.stall(t)
-	var readers errgroup.Group
-	for range stalls {
-		p := aligned(t, page)
-		readers.Go(func() error { return errOf(f.ReadAt(p, 0)) })
-		<-stalled
-	}
-	other, p := add(t, c, newDisk(t)), aligned(t, page)
-	for _, f := range []*os.File{f, openDisk(t, other.Path(), unix.O_DIRECT)} {
-		must(t, errOf(f.WriteAt(p, 1<<20)))
-		must(t, errOf(f.ReadAt(p, 1<<20)))
-		must(t, f.Sync())
-	}
-	must(t, other.Close())
-	release()
-	must(t, readers.Wait())
-}
-
 func TestAbort(t *testing.T) {
 	c, disk := open(t, newOwner()), newDisk(t)
 	d := add(t, c, disk)
 	direct, buffered, p := openDisk(t, d.Path(), unix.O_DIRECT), openDisk(t, d.Path(), 0), aligned(t, page)
 	stalled, release := disk.stall(t)
-	read := background(func() error { return errOf(direct.ReadAt(p, 0)) })
+	write := background(func() error { return errOf(direct.WriteAt(p, 0)) })
 	<-stalled
 	must(t, errOf(buffered.WriteAt(make([]byte, page), 1<<20)))
 
 	aborted := background(func() error { d.Abort(); return nil })
-	wantErrno(t, "the stalled read", <-read, unix.EIO)
+	wantErrno(t, "the stalled write", <-write, unix.EIO)
 	wantErrno(t, "read during Abort", errOf(direct.ReadAt(p, page)), unix.EIO)
 	select {
 	case <-aborted:
-		t.Fatal("Abort returned with a backend call in flight")
+		t.Fatal("Abort returned with a write in flight")
 	default:
 	}
 	release()

@@ -77,10 +77,20 @@ func (s *slot) fetched(result int32) {
 	case s.readCached(r):
 		s.finish(status(nil, r.Length))
 	default:
-		d.workers.Go(func() {
-			result := s.serve(r)
-			s.queue.loop.Post(func() { s.finish(result) })
-		})
+		go s.work(r)
+	}
+}
+
+// work has the backend serve a request, and the loop answer it.
+func (s *slot) work(r driver.Request) {
+	d := s.queue.device
+	d.using.RLock()
+	defer d.using.RUnlock()
+	if d.aborted.Load() {
+		return
+	}
+	if result := s.serve(r); !d.aborted.Load() {
+		s.queue.loop.Post(func() { s.finish(result) })
 	}
 }
 
@@ -122,7 +132,9 @@ func (s *slot) read(r driver.Request) error {
 	d := s.queue.device
 	buf := getBuffer(r.Length)
 	defer putBuffer(buf)
+	d.using.RUnlock()
 	n, err := d.backend.ReadAt(*buf, r.Offset)
+	d.using.RLock()
 	switch {
 	case err != nil && !errors.Is(err, io.EOF): // io.EOF may come with the last byte
 		return err

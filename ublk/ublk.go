@@ -10,11 +10,14 @@
 //     tags left for others.
 //   - A request succeeds only if the backend did all of it. A failure is ENOSPC if
 //     the backend was out of space or quota, and otherwise EIO.
-//   - Once Abort returns, the backend is not running and is never called again.
+//   - A request has no deadline: the kernel's timer only starts again.
+//   - Once Abort returns, the backend is changed no more. Reads that were under way
+//     end in their own time, and touch nothing of the device.
 //   - The kernel does not scan a device for partitions.
 //   - If the process dies, its devices fail all I/O until Sweep deletes them.
 //
-// Lock order: Control.life, Control.naming, Control.table. The threads take none.
+// Lock order: Control.life, Control.naming, Control.table, Device.using. The threads
+// take none.
 package ublk
 
 import (
