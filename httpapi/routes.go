@@ -45,6 +45,7 @@ func (s *server) routes() []route {
 		{get, "/sandboxes/metrics", s.latestMetrics},
 		{get, "/snapshots", s.listSnapshots},
 		{get, "/snapshots/{id:*}", s.snapshotInfo},
+		{post, "/snapshots/{id}/export", s.exportSnapshot},
 
 		{get, "/templates", s.listTemplates},
 		{get, "/v2/templates", s.pageTemplates},

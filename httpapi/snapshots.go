@@ -5,6 +5,7 @@ import (
 
 	"github.com/valyala/fasthttp"
 
+	"agentenv/image"
 	"agentenv/template"
 )
 
@@ -50,6 +51,39 @@ func (s *server) snapshotInfo(c *fasthttp.RequestCtx) error {
 	}
 	entry.Durable = snap.Durability.Durable()
 	return reply(c, fasthttp.StatusOK, viewSnapshot(entry))
+}
+
+// exportSnapshot replies once the image is in its registry, and stops if the client hangs up.
+func (s *server) exportSnapshot(c *fasthttp.RequestCtx) error {
+	var r struct {
+		Image    string             `json:"image"`
+		Registry *image.Credentials `json:"registry"`
+	}
+	if err := decode(c, &r); err != nil {
+		return err
+	}
+	if r.Image == "" {
+		return invalid("image is required")
+	}
+	ref, err := parseExisting(pathID(c))
+	if err != nil {
+		return err
+	}
+	_, snap, err := s.Templates.Resolve(ref)
+	if err != nil {
+		return err
+	}
+	defer snap.Release()
+	ctx, cancel := s.whileWanted(c)
+	defer cancel()
+	pushed, err := s.Images.Export(ctx, snap, r.Image, r.Registry)
+	if err != nil && ctx.Err() != nil {
+		return fail(fasthttp.StatusServiceUnavailable, "the export was given up before it had finished")
+	}
+	if err != nil {
+		return err
+	}
+	return reply(c, fasthttp.StatusOK, pushed)
 }
 
 func (s *server) listSnapshots(c *fasthttp.RequestCtx) error {

@@ -63,6 +63,12 @@ func (c *Client) Import(name, path string) (stored Stored, err error) {
 	return stored, err
 }
 
+// ImportLayer is Import for an overlaybd layer file.
+func (c *Client) ImportLayer(name, path string) (stored Stored, err error) {
+	err = c.call("Import", ImportArgs{Layer: name, Path: path, Overlaybd: true}, &stored)
+	return stored, err
+}
+
 // Drop frees all that the node has of a layer, staged or cached.
 func (c *Client) Drop(name string) error {
 	defer c.space.wake(0)

@@ -87,16 +87,20 @@ func (t *layerTable) putCompacted(ctx context.Context, staged layer.Layer, args 
 	return stored, nil, err
 }
 
-// importImage stores the sparse image at path.
-func (t *layerTable) importImage(ctx context.Context, name, path string) (Stored, error) {
-	f, err := os.Open(path)
+// importImage stores a sparse image or a layer file.
+func (t *layerTable) importImage(ctx context.Context, args ImportArgs) (Stored, error) {
+	f, err := os.Open(args.Path)
 	if err != nil {
 		return Stored{}, err
 	}
 	defer f.Close()
-	l, err := layer.OpenSparse(f)
+	open := layer.OpenSparse
+	if args.Overlaybd {
+		open = openDiskLayer
+	}
+	l, err := open(f)
 	if err != nil {
 		return Stored{}, err
 	}
-	return t.packed.put(ctx, name, l)
+	return t.packed.put(ctx, args.Layer, l)
 }

@@ -10,7 +10,8 @@ import (
 
 // packedLayers reads and writes the layers that are durable.
 type packedLayers struct {
-	repo *repo.Repo
+	repo       *repo.Repo
+	registries Registries
 }
 
 // put stores l under name.
@@ -21,8 +22,25 @@ func (p *packedLayers) put(ctx context.Context, name string, l layer.Layer) (Sto
 
 // open reads a layer's index. Closing it fails the reads that are waiting for the repository.
 func (p *packedLayers) open(ctx context.Context, l Layer) (layer.Layer, io.Closer, error) {
+	if l.Foreign() {
+		fetch, err := p.registries(l.Source, l.Size)
+		if err != nil {
+			return nil, nil, err
+		}
+		opened, err := layer.Open(tmpReader(func(p []byte, off int64) error { return fetch(ctx, p, off) }), l.Size)
+		return opened, nil, err
+	}
 	opened, err := layer.Open(p.repo.Reader(ctx, repo.Layers, l.Name), l.Size)
 	return opened, nil, err
+}
+
+type tmpReader func([]byte, int64) error
+
+func (r tmpReader) ReadAt(p []byte, off int64) (int, error) {
+	if err := r(p, off); err != nil {
+		return 0, err
+	}
+	return len(p), nil
 }
 
 // describe recovers what put returned, when a crash has lost that.

@@ -23,7 +23,7 @@ const listenerFD = 3
 
 // Serve is the body of the storage process, which Start runs with args. It
 // outlives the daemon that started it, and ends only when a client says so.
-func Serve(args []string) (err error) {
+func Serve(args []string, registries func(Config) Registries) (err error) {
 	var cfg Config
 	if len(args) != 1 || json.Unmarshal([]byte(args[0]), &cfg) != nil {
 		return errors.New("the storage process is started by `aenv serve`")
@@ -40,7 +40,7 @@ func Serve(args []string) (err error) {
 	if err != nil {
 		return err
 	}
-	s, err := newService(cfg, &teardown)
+	s, err := newService(cfg, registries(cfg), &teardown)
 	if err != nil {
 		return err
 	}
@@ -61,7 +61,7 @@ func Serve(args []string) (err error) {
 	}
 }
 
-func newService(cfg Config, teardown *undo.Stack) (*service, error) {
+func newService(cfg Config, registries Registries, teardown *undo.Stack) (*service, error) {
 	dirs := cfg.Dirs
 	store, err := repo.Open(context.Background(), cfg.Repo)
 	if err != nil {
@@ -80,7 +80,7 @@ func newService(cfg Config, teardown *undo.Stack) (*service, error) {
 	}
 	teardown.Push(s.fs.Close)
 	teardown.Push(s.detachAll)
-	s.layers = &layerTable{ctx: s.ctx, dirs: dirs, packed: &packedLayers{repo: store}, entries: map[string]*layerEntry{}}
+	s.layers = &layerTable{ctx: s.ctx, dirs: dirs, packed: &packedLayers{repo: store, registries: registries}, entries: map[string]*layerEntry{}}
 	s.views = &viewTable{layers: s.layers, fs: s.fs, views: map[viewKey]*view{}}
 	return s, nil
 }

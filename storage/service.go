@@ -97,7 +97,7 @@ func (s *service) Commit(args CommitArgs, reply *Committed) (err error) {
 }
 
 func (s *service) Import(args ImportArgs, reply *Stored) (err error) {
-	*reply, err = s.layers.importImage(s.ctx, args.Layer, args.Path)
+	*reply, err = s.layers.importImage(s.ctx, args)
 	return err
 }
 

@@ -25,6 +25,7 @@ import (
 type Config struct {
 	Dirs         Dirs
 	Repo         repo.Config
+	Mirrors      map[string]string // of registries
 	Frontend     string
 	StagingBytes int64
 	// Command runs Serve with the arguments that are added to it.

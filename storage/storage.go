@@ -115,8 +115,11 @@ type CaptureArgs struct {
 	MemoryLayer, DiskLayer string
 }
 
-// ImportArgs asks for a sparse image file to be stored as a layer.
-type ImportArgs struct{ Layer, Path string }
+// ImportArgs asks for a file to be stored as a layer.
+type ImportArgs struct {
+	Layer, Path string
+	Overlaybd   bool // it is a layer file, and not a sparse image
+}
 
 // CommitArgs asks for a staged layer to be made durable.
 type CommitArgs struct {

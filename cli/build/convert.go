@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -49,6 +50,18 @@ type layer struct {
 	Size   int64  `json:"size"`
 	Done   int64  `json:"done"`
 	Reused bool   `json:"reused"`
+	// Streamed says that it stays in its registry.
+	Streamed bool `json:"streamed,omitempty"`
+}
+
+func (l layer) outcome() string {
+	switch {
+	case l.Streamed:
+		return "streamed from the registry"
+	case l.Reused:
+		return "reused"
+	}
+	return "converted"
 }
 
 func (i storedImage) progress() (done, total int64) {
@@ -102,6 +115,10 @@ func (r remote) convert(ctx context.Context, c conversion, w watcher) (img store
 			return img, err
 		}
 		list, err := r.images(ctx, img.Image, img.DiskSizeMB)
+		if err == nil && len(list) == 0 && c.DiskSizeMB == 0 { // an overlaybd image turns out to have a size of its own
+			list, err = r.images(ctx, img.Image, 0)
+			list = slices.DeleteFunc(list, func(other storedImage) bool { return other.CreatedAt.Before(img.CreatedAt) })
+		}
 		if err != nil {
 			return img, err
 		}
@@ -151,7 +168,7 @@ func (w *byLayer) see(img storedImage) {
 		// A layer that has been read is not done until the next has begun.
 		if i == w.told && (img.Status == "ready" || l.Reused || i+1 < len(img.Layers) && img.Layers[i+1].Done > 0) {
 			w.bars[i].remove()
-			w.sayf("layer %s: %s, %s", short(l.Digest), size(l.Size), map[bool]string{true: "reused", false: "converted"}[l.Reused])
+			w.sayf("layer %s: %s, %s", short(l.Digest), size(l.Size), l.outcome())
 			w.told++
 		}
 	}

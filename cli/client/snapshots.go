@@ -28,6 +28,7 @@ func snapshotCommand() *cobra.Command {
 		&cobra.Command{Use: "snapshot", Aliases: []string{"snap"}, Short: "Save running sandboxes as templates"},
 		createSnapshotCommand(),
 		listSnapshotsCommand(),
+		exportSnapshotCommand(),
 		&cobra.Command{
 			Use:               "rm SNAPSHOT...",
 			Aliases:           []string{"delete"},

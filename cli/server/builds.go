@@ -20,9 +20,10 @@ func (n *node) openBuilds() (err error) {
 		return err
 	}
 	n.teardown.Do(n.uploads.Close)
+	registries := image.Registries{Mirrors: n.mirrors}
 	n.images = images.New(images.Config{
-		Runtime: n.runtime, Snapshots: n.snapshots, Uploads: n.uploads,
-		Registries: image.Registries{Mirrors: n.mirrors}, Shape: n.base, EmptyDisk: guest.EmptyDisk,
+		Runtime: n.runtime, Snapshots: n.snapshots, Uploads: n.uploads, Storage: n.storage,
+		Registries: registries, Streamer: registries.Streamer(n.repository.timeout), Shape: n.base, EmptyDisk: guest.EmptyDisk,
 	})
 	n.teardown.Do(n.images.Close)
 	n.builds = build.New(build.Config{

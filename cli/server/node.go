@@ -165,7 +165,7 @@ func (n *node) openStorage(ctx context.Context) error {
 	}
 	n.memoryBytes = int64(system.Totalram) * int64(system.Unit)
 	n.storage, err = storage.Start(ctx, storage.Config{
-		Dirs: storage.Dirs(n.home), Frontend: n.disk, Command: []string{self, storageCommandName},
+		Dirs: storage.Dirs(n.home), Mirrors: n.mirrors, Frontend: n.disk, Command: []string{self, storageCommandName},
 		Repo:         n.repository.config(n.home, n.records.Node()),
 		StagingBytes: cmp.Or(int64(n.stagingMB)<<20, n.memoryBytes/2),
 	})

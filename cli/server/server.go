@@ -3,11 +3,13 @@
 package server
 
 import (
+	"context"
 	"log/slog"
 	"os"
 
 	"github.com/spf13/cobra"
 
+	"agentenv/image"
 	"agentenv/storage"
 )
 
@@ -45,6 +47,15 @@ func storageCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:    storageCommandName,
 		Hidden: true,
-		RunE:   func(_ *cobra.Command, args []string) error { return storage.Serve(args) },
+		RunE:   func(_ *cobra.Command, args []string) error { return storage.Serve(args, streaming) },
+	}
+}
+
+// streaming lets the storage process read the layers of streamed images.
+func streaming(cfg storage.Config) storage.Registries {
+	streamer := image.Registries{Mirrors: cfg.Mirrors}.Streamer(cfg.Repo.Timeout)
+	return func(source storage.Source, size int64) (func(context.Context, []byte, int64) error, error) {
+		blob, err := streamer.Blob(source.Repository, source.Digest, size)
+		return blob.Fetch, err
 	}
 }

@@ -32,7 +32,7 @@ func (j *job) openBase(ctx context.Context) (template.Startup, error) {
 
 func (j *job) openImage(ctx context.Context) error {
 	j.logf("info", "FROM %s", j.plan.FromImage)
-	request := images.Request{Name: j.plan.FromImage, DiskMB: j.plan.DiskSizeMB, Credentials: j.plan.Registry}
+	request := images.Request{Name: j.plan.FromImage, DiskMB: j.plan.DiskSizeMB, AnySize: j.plan.DiskSizeMB == 0, Credentials: j.plan.Registry}
 	if request.DiskMB == 0 && j.MinFreeDiskMB > images.DefaultDiskMB/2 {
 		request.DiskMB = min(images.MaxDiskMB, (j.MinFreeDiskMB/images.DefaultDiskMB+2)*images.DefaultDiskMB)
 	}

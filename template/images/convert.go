@@ -79,6 +79,7 @@ func (l *Library) unchanged(c *Conversion) *snapshot.Snapshot {
 		s.OwnLayers = stored.OwnLayers
 		for i := range s.Layers {
 			s.Layers[i].Done, s.Layers[i].Reused = s.Layers[i].Size, true
+			s.Layers[i].Streamed = i < len(stored.Layers) && stored.Layers[i].Streamed
 		}
 	})
 	return snap
@@ -103,6 +104,21 @@ func (l *Library) layAll(c *Conversion, img *image.Image) (*snapshot.Snapshot, e
 	case <-c.ctx.Done():
 		return nil, c.ctx.Err()
 	}
+	lay := l.layTars
+	if img.Overlaybd {
+		lay = l.layOverlaybd
+	}
+	disk, err := lay(c, img)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", c.request.Name, err)
+	}
+	defer disk.Release()
+	c.update(func(s *Status) { s.OwnLayers = len(disk.Disk) })
+	return l.Adapt(c.ctx, disk, c.request.Name)
+}
+
+// layTars returns a transient snapshot of a new disk with the image's files.
+func (l *Library) layTars(c *Conversion, img *image.Image) (*snapshot.Snapshot, error) {
 	disk, err := l.emptyDisk(c.ctx, c.request.DiskMB)
 	if err != nil {
 		return nil, fmt.Errorf("make an empty disk: %w", err)
@@ -120,13 +136,11 @@ func (l *Library) layAll(c *Conversion, img *image.Image) (*snapshot.Snapshot, e
 			return blame(vm.Send(c.ctx, api.RouteApply, tar), tar, "layer "+layer.Digest, c.request.DiskMB)
 		})
 		if err != nil {
-			return nil, fmt.Errorf("%s: %w", c.request.Name, err)
+			return nil, err
 		}
 		c.update(func(s *Status) { s.Layers[i].Done, s.Layers[i].Reused = layer.Size, reused })
 	}
-	defer disk.Release()
-	c.update(func(s *Status) { s.OwnLayers = len(disk.Disk) })
-	return l.Adapt(c.ctx, disk, c.request.Name)
+	return disk, nil
 }
 
 // Adapt returns a transient snapshot of disk under a cached layer that adds what E2B

@@ -2,7 +2,8 @@
 //
 // An image is converted for one size of filesystem, and each of its layers
 // becomes one layer of the disk, shared with every image that has the same
-// layers below it.
+// layers below it. An overlaybd image is a disk already, of a size of its own,
+// and its layers stay in their registry if they can. Any disk can be exported as one.
 //
 // Invariants:
 //   - A conversion belongs to the library, not to the request that began it.
@@ -30,6 +31,7 @@ import (
 	"agentenv/repo"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
+	"agentenv/storage"
 	"agentenv/template/uploads"
 	"agentenv/vmm"
 )
@@ -51,7 +53,10 @@ type Config struct {
 	Runtime    *machine.Runtime
 	Snapshots  *snapshot.Store
 	Uploads    *uploads.Store
+	Storage    *storage.Client
 	Registries image.Registries
+	// Streamer reads blobs as the storage process does.
+	Streamer *image.Streamer
 	// Shape is that of the machines that convert, and of an image's sandboxes unless they choose.
 	Shape vmm.Shape
 	// EmptyDisk writes a sparse, empty ext4 image.
@@ -184,11 +189,13 @@ func (l *Library) unstored() map[key]Status {
 	all := map[key]Status{}
 	for k, c := range l.failed {
 		if !c.expired() {
-			all[k] = c.Status()
+			status := c.Status()
+			all[key{k.name, status.DiskMB}] = status
 		}
 	}
 	for k, conversions := range l.converting {
-		all[k] = conversions[len(conversions)-1].Status()
+		status := conversions[len(conversions)-1].Status()
+		all[key{k.name, status.DiskMB}] = status // which an overlaybd image has set
 	}
 	return all
 }
@@ -209,14 +216,15 @@ func (l *Library) Delete(name string) error {
 		return fmt.Errorf("%w: %q is not stored", image.ErrNotFound, name)
 	}
 	l.mu.Lock()
-	for _, status := range list {
-		k := key{status.Name, status.DiskMB}
-		for _, c := range l.converting[k] {
-			c.cancel(errors.New("the image was deleted"))
+	for k, conversions := range l.converting {
+		if k.name == list[0].Name {
+			for _, c := range conversions {
+				c.cancel(errors.New("the image was deleted"))
+			}
+			delete(l.converting, k)
 		}
-		delete(l.converting, k)
-		delete(l.failed, k)
 	}
+	maps.DeleteFunc(l.failed, func(k key, _ *Conversion) bool { return k.name == list[0].Name })
 	l.mu.Unlock()
 	_, err = l.shelf.Update(snapshot.Key(list[0].Name), nil, func(r *record) error {
 		*r = nil

@@ -30,6 +30,8 @@ type Layer struct {
 	Size   int64  `json:"size"`
 	Done   int64  `json:"done"`
 	Reused bool   `json:"reused"`
+	// Streamed says that it stays in its registry, and is read from there.
+	Streamed bool `json:"streamed,omitempty"`
 }
 
 // record is what is stored under an image's name: its disk at each size.

@@ -15,6 +15,8 @@ type Request struct {
 	Name string
 	// DiskMB is zero for whatever size is stored, or else the default.
 	DiskMB int
+	// AnySize lets an overlaybd image keep its own size, as a DiskMB of zero does.
+	AnySize bool
 	// Refresh asks the registry even if the image is stored.
 	Refresh     bool
 	Credentials *image.Credentials
@@ -47,6 +49,7 @@ func (l *Library) Begin(r Request) (*Conversion, error) {
 	earlier := l.conversionsOf(r.Name)
 	defer release(earlier)
 	wanted := r.DiskMB
+	r.AnySize = r.AnySize || wanted == 0
 	known, snap, err := l.shelf.Hold(snapshot.Key(r.Name), func(known record) string {
 		r.DiskMB = cmp.Or(wanted, known.usualSize(earlier))
 		return known.at(r.DiskMB).Snapshot
@@ -103,6 +106,7 @@ func joinable(conversions []*Conversion, r Request, isStored bool, stored Stored
 	for _, c := range slices.Backward(conversions) {
 		switch {
 		case r.Upload != "" || r.Refresh || c.Status().CreatedAt.Before(stored.CreatedAt):
+		case c.request.AnySize != r.AnySize && !(c.usable() && c.Status().DiskMB == r.DiskMB): // the two may end differently
 		case c.usable(), !isStored && (r.Credentials == nil || reflect.DeepEqual(c.request.Credentials, r.Credentials)):
 			return c
 		}

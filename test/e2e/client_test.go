@@ -194,6 +194,7 @@ type storedImage struct {
 		Digest     string
 		Size, Done int64
 		Reused     bool
+		Streamed   bool
 	}
 }
 
