@@ -12,18 +12,27 @@ import (
 
 // flatten writes a stack of committed layers as one sparse file.
 func flatten(r *repo.Repo, names []string, size int64, path string) error {
+	stack, err := openStack(r, names, size)
+	if err != nil {
+		return err
+	}
+	return writeSparse(stack, path)
+}
+
+// openStack reads committed layers straight from the repository.
+func openStack(r *repo.Repo, names []string, size int64) (*layer.Stack, error) {
 	layers := make([]layer.Layer, len(names))
 	for i, name := range names {
 		ctx := context.Background()
 		object, err := r.Stat(ctx, repo.Layers, name)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		if layers[i], err = layer.Open(r.Reader(ctx, repo.Layers, name), object.Size); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	return writeSparse(layer.NewStack(size, layers...), path)
+	return layer.NewStack(size, layers...), nil
 }
 
 func copySparse(from, to string) error {

@@ -56,20 +56,39 @@ func summarize(durations []time.Duration) *Timing {
 	}
 	sorted := slices.Sorted(slices.Values(durations))
 	rank := func(percent float64) float64 {
-		return float64(sorted[int(math.Ceil(percent*float64(len(sorted))/100))-1].Microseconds()) / 1000
+		return milliseconds(sorted[int(math.Ceil(percent*float64(len(sorted))/100))-1])
 	}
 	return &Timing{Samples: len(sorted), P50: rank(50), P99: rank(99)}
 }
 
-func newReport(cfg Config, ours, floor, naive samples) Report {
+func milliseconds(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
+
+// median is by nearest rank too.
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[(len(values)-1)/2] }
+
+// NewHost describes this host. driver is nil if no guest has run.
+func NewHost(cpu string, driver vmm.Driver, frontend string) Host {
 	var system unix.Utsname
 	_ = unix.Uname(&system) // fails only on a bad pointer
-	cpu := cfg.Snapshot.HostCPU
-	r := Report{Guest: cfg.Snapshot.Shape, Load: cfg.Load, Host: Host{
-		CPU: cpu, CPUs: runtime.NumCPU(), Kernel: unix.ByteSliceToString(system.Release[:]),
-		VMM: cfg.Driver.Name() + " " + cfg.Driver.Version(), Disk: cfg.Frontend,
-		Emulated: cfg.Driver.Name() == qemu.Name || strings.Contains(cpu, "QEMU TCG"),
-	}}
+	h := Host{CPU: cpu, CPUs: runtime.NumCPU(), Kernel: unix.ByteSliceToString(system.Release[:]), Emulated: strings.Contains(cpu, "QEMU TCG")}
+	if driver != nil {
+		h.VMM, h.Disk, h.Emulated = driver.Name()+" "+driver.Version(), frontend, h.Emulated || driver.Name() == qemu.Name
+	}
+	return h
+}
+
+func (h Host) print(w io.Writer, guest vmm.Shape) {
+	if h.VMM != "" {
+		fmt.Fprintf(w, "%s, disks on %s; guests of %d CPUs and %d MiB\n", h.VMM, h.Disk, guest.CPUs, guest.MemoryMB)
+	}
+	fmt.Fprintf(w, "host: %d x %s, Linux %s\n", h.CPUs, h.CPU, h.Kernel)
+	if h.Emulated {
+		fmt.Fprintln(w, "EMULATED: compare these times with their floors, never with hardware's")
+	}
+}
+
+func newReport(cfg Config, ours, floor, naive samples) Report {
+	r := Report{Guest: cfg.Snapshot.Shape, Load: cfg.Load, Host: NewHost(cfg.Snapshot.HostCPU, cfg.Driver, cfg.Frontend)}
 	for _, row := range []string{rowCreate, rowCommand, rowSnapshot, cfg.rowDirty(), rowPause, rowDurable, rowResume, cfg.rowFork()} {
 		r.Rows = append(r.Rows, Row{row, summarize(ours[row]), summarize(floor[row]), summarize(naive[row])})
 	}
@@ -78,12 +97,7 @@ func newReport(cfg Config, ours, floor, naive samples) Report {
 
 // Print writes the report as a table.
 func (r Report) Print(w io.Writer) error {
-	h := r.Host
-	fmt.Fprintf(w, "%s, disks on %s; guests of %d CPUs and %d MiB\nhost: %d x %s, Linux %s\n",
-		h.VMM, h.Disk, r.Guest.CPUs, r.Guest.MemoryMB, h.CPUs, h.CPU, h.Kernel)
-	if h.Emulated {
-		fmt.Fprintln(w, "EMULATED: compare these times with their floors, never with hardware's")
-	}
+	r.Host.print(w, r.Guest)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "\nmilliseconds\tsamples\tp50\tp99\tfloor p50\tp50/floor\tnaive p50")
 	for _, row := range r.Rows {

@@ -48,9 +48,9 @@ func (s *served) deleter(path string) func() error {
 	return func() error { return s.Client.Call(context.Background(), http.MethodDelete, path, nil, nil) }
 }
 
-func (s *served) awaitDurable(ctx context.Context, sandbox e2b.Sandbox) error {
+func awaitDurable(ctx context.Context, client *e2b.Client, sandbox e2b.Sandbox) error {
 	var info struct{ Durable bool }
-	err := s.Client.Call(ctx, http.MethodGet, fmt.Sprintf("%s?waitDurable=%d", sandbox.Path(), lifetime), nil, &info)
+	err := client.Call(ctx, http.MethodGet, fmt.Sprintf("%s?waitDurable=%d", sandbox.Path(), lifetime), nil, &info)
 	if err == nil && !info.Durable {
 		err = errors.New("a capture did not become durable")
 	}
@@ -65,7 +65,7 @@ func (s *served) snapshot(ctx context.Context, row string, sandbox e2b.Sandbox, 
 		return err
 	}
 	cleanup.Push(s.deleter("/templates/" + url.PathEscape(snapshot.SnapshotID)))
-	return s.awaitDurable(ctx, sandbox)
+	return awaitDurable(ctx, s.Client, sandbox)
 }
 
 func (s *served) lifecycle(ctx context.Context) error {
@@ -76,7 +76,9 @@ func (s *served) lifecycle(ctx context.Context) error {
 			func() error { return s.samples.time(rowCommand, func() error { return run(ctx, envd, "true") }) },
 			func() error { return s.snapshot(ctx, rowSnapshot, sandbox, cleanup) },
 			func() error { return s.samples.time(rowPause, func() error { return post("/pause") }) },
-			func() error { return s.samples.time(rowDurable, func() error { return s.awaitDurable(ctx, sandbox) }) },
+			func() error {
+				return s.samples.time(rowDurable, func() error { return awaitDurable(ctx, s.Client, sandbox) })
+			},
 			func() error {
 				s.Quiesce()
 				return s.samples.time(rowResume, func() error { return errors.Join(post("/connect"), envd.Health(ctx)) })

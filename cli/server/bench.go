@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -38,29 +40,47 @@ func benchCommand(s *settings) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if *asJSON {
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(report)
-		}
-		return report.Print(cmd.OutOrStdout())
+		return printReport(cmd.OutOrStdout(), report, *asJSON)
 	}
+	cmd.AddCommand(benchStorageCommand(s))
 	return cmd
 }
 
-// runBench gives its server a home inside the real one, so that it is on the same disk.
-func runBench(cmd *cobra.Command, s settings, load bench.Load) (_ bench.Report, err error) {
+func printReport(w io.Writer, report interface{ Print(io.Writer) error }, asJSON bool) error {
+	if asJSON {
+		return json.NewEncoder(w).Encode(report)
+	}
+	return report.Print(w)
+}
+
+// benchDir makes a directory inside the real home, so that it is on the same disk. It also hushes the log.
+func benchDir(cmd *cobra.Command, s settings) (string, error) {
 	slog.SetDefault(slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelError})))
 	if err := os.MkdirAll(s.home, 0o755); err != nil {
-		return bench.Report{}, err
+		return "", err
 	}
+	return os.MkdirTemp(s.home, "bench-")
+}
+
+// moveTo makes the settings those of a server that keeps everything in home, and shares only the downloaded programs.
+func (s *settings) moveTo(home string) error {
 	downloads := s.binDir()
-	if s.home, err = os.MkdirTemp(s.home, "bench-"); err != nil {
+	s.home, s.listen, s.repository = home, "127.0.0.1:0", repoSettings{}
+	if err := os.Symlink(downloads, s.binDir()); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
+}
+
+func runBench(cmd *cobra.Command, s settings, load bench.Load) (_ bench.Report, err error) {
+	dir, err := benchDir(cmd, s)
+	if err != nil {
 		return bench.Report{}, err
 	}
-	defer func() { err = errors.Join(err, os.RemoveAll(s.home)) }()
-	if err := os.Symlink(downloads, s.binDir()); err != nil {
+	defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
+	if err := s.moveTo(dir); err != nil {
 		return bench.Report{}, err
 	}
-	s.listen, s.repository = "127.0.0.1:0", repoSettings{} // one in its own home, not the operator's
 	fmt.Fprintln(cmd.ErrOrStderr(), "starting a server")
 	n, err := startNode(cmd.Context(), &s)
 	if err != nil {

@@ -34,6 +34,9 @@ func Commands() (commands []*cobra.Command) {
 			slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.logLevel})))
 			return nil
 		}
+		for _, sub := range cmd.Commands() {
+			sub.PreRunE = cmd.PreRunE
+		}
 		commands = append(commands, cmd)
 	}
 	return append(commands, storageCommand())

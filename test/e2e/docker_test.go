@@ -1,15 +1,11 @@
 package e2e
 
 import (
-	"archive/tar"
-	"crypto/sha256"
-	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
+	"agentenv/image"
 	"agentenv/internal/testenv"
 )
 
@@ -33,42 +29,16 @@ func TestDockerRunsInASandbox(t *testing.T) {
 	if testenv.InLab() {
 		t.Skip("it takes minutes with one level of emulation, and the VMM plays no part")
 	}
-	// scripts/docker-root.sh makes it.
-	layer, err := os.Open(filepath.Join(testenv.GuestDir(t), "../docker-root.tar"))
-	if err != nil {
-		t.Fatalf("run `make test-full`: %v", err)
-	}
-	defer layer.Close()
-
-	s := newServer(t)
-	equal(t, s.convert(object{"image": "docker-root", "upload": s.upload(saveAsImage(t, layer))}).Error, "")
-	b := s.create(object{"metadata": object{"aenv.image": "docker-root", "aenv.memoryMB": "1024"}})
-	equal(t, b.run(dockerScript), "overlay2 2\nhello\nhello\n67108864")
-}
-
-// saveAsImage writes what `docker save` would of an image with one layer, and returns its path.
-func saveAsImage(t *testing.T, layer *os.File) string {
-	sum := sha256.New()
-	size, err := io.Copy(sum, layer)
-	must(t, err)
-	hash := fmt.Sprintf("%x", sum.Sum(nil))
-	text := func(text string) *io.SectionReader {
-		return io.NewSectionReader(strings.NewReader(text), 0, int64(len(text)))
-	}
-	files := map[string]*io.SectionReader{
-		"manifest.json": text(`[{"Config":"config.json","RepoTags":["docker-root:latest"],"Layers":["layer.tar"]}]`),
-		"config.json":   text(`{"os":"linux","architecture":"amd64","rootfs":{"type":"layers","diff_ids":["sha256:` + hash + `"]}}`),
-		"layer.tar":     io.NewSectionReader(layer, 0, size),
-	}
 	archive, err := os.Create(filepath.Join(t.TempDir(), "image.tar"))
 	must(t, err)
 	defer archive.Close()
-	w := tar.NewWriter(archive)
-	for name, file := range files {
-		must(t, w.WriteHeader(&tar.Header{Name: name, Mode: 0o644, Size: file.Size()}))
-		_, err := io.Copy(w, file)
-		must(t, err)
+	// scripts/docker-root.sh makes it.
+	if err := image.Wrap(archive, "docker-root", filepath.Join(testenv.GuestDir(t), "../docker-root.tar")); err != nil {
+		t.Fatalf("run `make test-full`: %v", err)
 	}
-	must(t, w.Close())
-	return archive.Name()
+
+	s := newServer(t)
+	equal(t, s.convert(object{"image": "docker-root", "upload": s.upload(archive.Name())}).Error, "")
+	b := s.create(object{"metadata": object{"aenv.image": "docker-root", "aenv.memoryMB": "1024"}})
+	equal(t, b.run(dockerScript), "overlay2 2\nhello\nhello\n67108864")
 }
