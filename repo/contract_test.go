@@ -23,7 +23,10 @@ import (
 	"agentenv/repo/repotest"
 )
 
-func TestMain(m *testing.M) { isolate.Main(m) }
+func TestMain(m *testing.M) {
+	*repo.ListPage = 3
+	isolate.Main(m)
+}
 
 var must = testenv.Must
 
@@ -109,19 +112,19 @@ func allFail(t *testing.T, r *repo.Repo, say string) {
 	}
 }
 
-// TestContract gives each case a way to open one repository as any number of nodes.
-func TestContract(t *testing.T) {
-	backends := map[string]func(*testing.T) repo.Config{
-		"posix_fs": func(t *testing.T) repo.Config { return repo.Config{Dir: t.TempDir()} },
-		"oss":      func(t *testing.T) repo.Config { return repotest.New(t).Config() },
-	}
-	for backend, config := range backends {
-		for name, test := range map[string]func(*testing.T, nodes){
-			"sizes": testSizes, "all or nothing": testAllOrNothing, "missing": testMissing, "names": testNames, "list": testList,
-			"swap": testSwap, "racing swaps": testRacingSwaps, "unfinished writes": testUnfinishedWrites, "cancel": testCancel,
-		} {
-			t.Run(backend+"/"+name, func(t *testing.T) { test(t, nodesOf(t, config(t))) })
-		}
+func TestPosixContract(t *testing.T) {
+	repotest.Warm()
+	contract(t, func(t *testing.T) repo.Config { return repo.Config{Dir: t.TempDir()} })
+}
+
+// contract gives each case a new repository, and a way to open it as any number of nodes.
+func contract(t *testing.T, config func(*testing.T) repo.Config) {
+	t.Run("unfinished writes", func(t *testing.T) { testUnfinishedWrites(t, nodesOf(t, config(t))) })
+	for name, test := range map[string]func(*testing.T, nodes){
+		"sizes": testSizes, "all or nothing": testAllOrNothing, "missing": testMissing, "names": testNames, "list": testList,
+		"swap": testSwap, "racing swaps": testRacingSwaps, "cancel": testCancel,
+	} {
+		t.Run(name, func(t *testing.T) { t.Parallel(); test(t, nodesOf(t, config(t))) })
 	}
 }
 
@@ -203,7 +206,6 @@ func testNames(t *testing.T, node nodes) {
 }
 
 func testList(t *testing.T, node nodes) {
-	set(t, repo.ListPage, 3)
 	r := node("a")
 	all := []string{"0", "a", "a-1", "a.1", "a.1.2", "a0", "aa", "b", "b.json", "c"}
 	for _, name := range slices.Backward(all) {

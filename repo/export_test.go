@@ -7,3 +7,5 @@ var (
 )
 
 const PartSize = partSize
+
+func Stuck(r *Repo) int32 { return r.backend.(*posix).stuck.Load() }
