@@ -77,6 +77,7 @@ func newRoot() *cobra.Command {
 	add(root, templates, calling(build.Commands()...))
 	add(root, templates, calling(client.TemplateCommands()...))
 	add(root, hosting, serverCommands())
+	add(root, hosting, calling(client.StorageCommands()...))
 	add(root, others, calling(client.AuthCommand()))
 	root.SetHelpCommandGroupID(others)
 	root.SetCompletionCommandGroupID(others)

@@ -58,7 +58,7 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 		return context.Cause(ctx)
 	}
 
-	options := r.options(s.AutoPause)
+	options := r.options(s.AutoPause, s.Retention)
 	options.TemplateID, options.Alias, options.Request = about.ID, about.Name, requestOf(c)
 	info, err := s.Sandboxes.Create(shaped, options, r.EnvVars, timeout)
 	if err != nil {

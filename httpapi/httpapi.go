@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/url"
+	"time"
 
 	"github.com/fasthttp/router"
 	"github.com/valyala/fasthttp"
@@ -33,6 +34,7 @@ import (
 // Config is what the API serves.
 type Config struct {
 	Sandboxes *sandbox.Manager
+	Snapshots *snapshot.Store
 	Templates *template.Catalog
 	Builds    *build.Service
 	Images    *images.Library
@@ -45,6 +47,8 @@ type Config struct {
 	Node string
 	// AutoPause is what expiry does to a sandbox whose create did not say.
 	AutoPause bool
+	// Retention is how long such a sandbox may stay paused. Zero is for ever.
+	Retention time.Duration
 	// Shape is that of a build that does not choose one, and MaxMemoryMB the most that any may choose.
 	Shape       vmm.Shape
 	MaxMemoryMB int
@@ -129,6 +133,9 @@ var statuses = []struct {
 	{sandbox.ErrLost, fasthttp.StatusGone},
 	{snapshot.ErrLost, fasthttp.StatusGone},
 	{snapshot.ErrNotYet, fasthttp.StatusServiceUnavailable},
+	{snapshot.ErrNoSuchNode, fasthttp.StatusNotFound},
+	{snapshot.ErrNodeInUse, fasthttp.StatusConflict},
+	{snapshot.ErrNoMatch, fasthttp.StatusNotFound},
 	{sandbox.ErrClosed, fasthttp.StatusServiceUnavailable},
 	{storage.ErrStagingFull, fasthttp.StatusServiceUnavailable},
 	{template.ErrNotFound, fasthttp.StatusNotFound},

@@ -41,10 +41,10 @@ func decode(c *fasthttp.RequestCtx, request any) error {
 		}
 		return invalid("%s has %s where %s belongs", field, wrong.Value, jsonKind(wrong.Type))
 	}
-	if err != nil {
+	if err != nil && !errors.As(err, new(*apiError)) {
 		return invalid("the body is not JSON: %v", err)
 	}
-	return nil
+	return err
 }
 
 func jsonKind(t reflect.Type) string {
@@ -151,7 +151,7 @@ type newSandbox struct {
 		Rules       any `json:"rules"`
 		EgressProxy any `json:"egressProxy"`
 	} `json:"network"`
-	PausedRetention any            `json:"pausedRetentionSeconds"`
+	PausedRetention retentionField `json:"pausedRetentionSeconds"`
 	VolumeMounts    any            `json:"volumeMounts"`
 	IAM             any            `json:"iam"`
 	MCP             map[string]any `json:"mcp"`
@@ -176,7 +176,6 @@ func (r *newSandbox) check() error {
 		{"network.dnsServers", !isEmpty(r.Network.DNSServers)},
 		{"network.rules", !isEmpty(r.Network.Rules)},
 		{"network.egressProxy", !isEmpty(r.Network.EgressProxy)},
-		{"pausedRetentionSeconds", !isEmpty(r.PausedRetention)},
 		{"volumeMounts", !isEmpty(r.VolumeMounts)},
 		{"iam", !isEmpty(r.IAM)},
 		{"mcp", r.MCP != nil}, // even with no servers, the SDKs go on to start a gateway
@@ -193,7 +192,8 @@ func (r *newSandbox) check() error {
 
 // readMetadata takes the choices that the SDKs can send only as metadata.
 func (r *newSandbox) readMetadata() error {
-	numbers := map[string]**int{"aenv.cpuCount": &r.CPUCount, "aenv.memoryMB": &r.MemoryMB, "aenv.diskSizeMB": &r.DiskSizeMB}
+	var retention *int
+	numbers := map[string]**int{"aenv.cpuCount": &r.CPUCount, "aenv.memoryMB": &r.MemoryMB, "aenv.diskSizeMB": &r.DiskSizeMB, retentionKey: &retention}
 	for key, value := range r.Metadata {
 		switch field := numbers[key]; {
 		case key == "aenv.image" && value == "":
@@ -207,8 +207,11 @@ func (r *newSandbox) readMetadata() error {
 			}
 			*field = &n
 		case strings.HasPrefix(key, "aenv."):
-			return invalid("the metadata key %.100q is reserved; aenv knows aenv.image, aenv.cpuCount, aenv.memoryMB and aenv.diskSizeMB", key)
+			return invalid("the metadata key %.100q is reserved; aenv knows aenv.image, aenv.cpuCount, aenv.memoryMB, aenv.diskSizeMB and %s", key, retentionKey)
 		}
+	}
+	if retention != nil {
+		return r.PausedRetention.setFromMetadata(*retention)
 	}
 	return nil
 }
@@ -231,11 +234,12 @@ func checkEnv(env map[string]string) error {
 	return nil
 }
 
-func (r *newSandbox) options(autoPause bool) sandbox.Options {
+func (r *newSandbox) options(autoPause bool, retention time.Duration) sandbox.Options {
 	return sandbox.Options{
 		Metadata:          r.Metadata,
 		AutoPause:         or(r.AutoPause, autoPause || r.AutoResume.Enabled),
 		AutoResume:        r.AutoResume.Enabled,
+		Retention:         r.PausedRetention.or(retention),
 		AutoPauseDiskOnly: !or(r.AutoPauseMemory, true),
 		Private:           !or(r.Network.AllowPublicTraffic, true),
 		HideLoopback:      !or(r.Network.ExposeLocalhostPorts, true),

@@ -36,6 +36,7 @@ func (s *server) routes() []route {
 		{post, "/sandboxes/{id}/resume", s.connect(v1Timeout, true)},
 		{post, "/sandboxes/{id}/timeout", s.setTimeout},
 		{post, "/sandboxes/{id}/refreshes", s.refresh},
+		{put, "/sandboxes/{id}/paused-retention", s.setRetention},
 		{post, "/sandboxes/{id}/pause", s.pause},
 		{post, "/sandboxes/{id}/fork", s.idempotent(s.fork)},
 		{post, "/sandboxes/{id}/snapshots", s.idempotent(s.createSnapshot)},
@@ -70,6 +71,11 @@ func (s *server) routes() []route {
 		{post, "/images", s.pullImage},
 		{get, "/images", s.listImages},
 		{remove, "/images", s.deleteImage},
+
+		{get, "/storage", s.usage},
+		{post, "/storage/gc", s.collect},
+		{post, "/storage/verify", s.verify},
+		{remove, "/storage/nodes/{id}", s.forgetNode},
 	}
 }
 
@@ -80,7 +86,6 @@ var missingFeatures = []struct {
 	name string
 }{
 	{path: regexp.MustCompile(`^/sandboxes/[^/]+/network$`), name: "egress policy"},
-	{path: regexp.MustCompile(`^/sandboxes/[^/]+/paused-retention$`), name: "a retention time for paused sandboxes"},
 	{path: regexp.MustCompile(`^/volume(s|content)(/|$)`), name: "volumes"},
 	{path: regexp.MustCompile(`^/secrets(/|$)`), name: "secrets"},
 }

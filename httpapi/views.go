@@ -37,8 +37,8 @@ type listedView struct {
 	DiskSizeMB int               `json:"diskSizeMB"`
 	Metadata   map[string]string `json:"metadata,omitempty"`
 	Durable    bool              `json:"durable"`
-	// Null, as paused sandboxes are kept for ever, but the Python SDK needs them present.
-	PausedRetentionSeconds *int       `json:"pausedRetentionSeconds"`
+	// The Python SDK needs these two present, even as null.
+	PausedRetentionSeconds *int64     `json:"pausedRetentionSeconds"`
 	ExpiresAt              *time.Time `json:"expiresAt"`
 }
 
@@ -67,11 +67,18 @@ func (s *server) sandboxView(i sandbox.Info) sandboxView {
 }
 
 func (s *server) listedView(i sandbox.Info) listedView {
-	return listedView{
+	v := listedView{
 		identityView: s.sandboxView(i).identityView,
 		State:        i.State, StartedAt: i.StartedAt, EndAt: i.EndAt,
 		DiskSizeMB: i.DiskMB, Metadata: i.Metadata, Durable: i.Durable,
 	}
+	if i.Retention > 0 {
+		v.PausedRetentionSeconds = new(int64(i.Retention / time.Second))
+	}
+	if at, ok := i.DeletedAt(); ok {
+		v.ExpiresAt = &at
+	}
+	return v
 }
 
 func (s *server) detailView(i sandbox.Info) detailView {

@@ -45,16 +45,43 @@ func (m *Manager) setDeadline(s *sandbox, deadline time.Time) error {
 	return nil
 }
 
-// due is when a sandbox expires, if it does.
-func (s *sandbox) due() (time.Time, bool) {
-	switch r := &s.record; {
-	case s.removed:
-	case r.State == Running:
-		return r.EndAt, true
+// SetRetention changes how long a sandbox may stay paused. If it is paused, that counts from now.
+func (m *Manager) SetRetention(id string, retention time.Duration) error {
+	return m.exclusively(id, func(s *sandbox) error {
+		if err := s.check(); err != nil {
+			return err
+		}
+		if err := m.update(s, func(r *Record) { r.Retention, r.RetainedAt = retention, time.Now().UTC() }); err != nil {
+			return err
+		}
+		m.note(id, slog.LevelInfo, "retention set", "retention", retention.String())
+		return nil
+	})
+}
+
+// DeletedAt is when a sandbox that is not running will be deleted, if it will.
+func (r Record) DeletedAt() (time.Time, bool) {
+	switch {
+	case r.State == Running || r.Suspended:
 	case r.State == Lost && (r.Snapshot == "" || !r.AutoPause):
 		return r.EndAt.Add(lostRetention), true
+	case r.Retention > 0 && r.RetainedAt.After(r.EndAt):
+		return r.RetainedAt.Add(r.Retention), true
+	case r.Retention > 0:
+		return r.EndAt.Add(r.Retention), true
 	}
 	return time.Time{}, false
+}
+
+// due is when a sandbox expires, if it does.
+func (s *sandbox) due() (time.Time, bool) {
+	switch {
+	case s.removed:
+		return time.Time{}, false
+	case s.record.State == Running:
+		return s.record.EndAt, true
+	}
+	return s.record.DeletedAt()
 }
 
 // schedule sets a sandbox's timer to suit its record.

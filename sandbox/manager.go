@@ -113,6 +113,19 @@ func (m *Manager) List() []Info {
 	return infos
 }
 
+// Pauses gives, by sandbox, the id of the snapshot that its latest pause made.
+func (m *Manager) Pauses() map[string]string {
+	pauses := map[string]string{}
+	for _, s := range m.all() {
+		s.mu.Lock()
+		if s.paused != nil {
+			pauses[s.record.ID] = s.paused.ID
+		}
+		s.mu.Unlock()
+	}
+	return pauses
+}
+
 // WaitDurable returns once every capture of a sandbox so far is durable.
 func (m *Manager) WaitDurable(ctx context.Context, id string) error {
 	s, err := m.find(id)

@@ -6,7 +6,7 @@
 //	     its VM dies  ▼                            │ its capture did not
 //	                 lost ◀────────────────────────┘ survive a power cut
 //
-// Kill removes a sandbox in any state.
+// Kill removes a sandbox in any state, and so does the end of its retention.
 //
 // Invariants:
 //   - One operation runs on a sandbox at a time, and one that fails leaves it as it was.
@@ -76,6 +76,8 @@ type Options struct {
 	HTTPSPorts []uint16 `json:"httpsPorts,omitempty"`
 	// AutoPauseDiskOnly makes the pause at its deadline keep only the disk.
 	AutoPauseDiskOnly bool `json:"autoPauseDiskOnly,omitempty"`
+	// Retention is how long it may stay paused before it is deleted. Zero is for ever.
+	Retention time.Duration `json:"retentionNanos,omitempty"`
 	// Request is the call that made it, if that had a key. A fork has its own.
 	Request Request `json:"request,omitzero"`
 }
@@ -96,6 +98,9 @@ type Record struct {
 	EndAt time.Time `json:"endAt"`
 	// Timeout is the lifetime that it was last started with.
 	Timeout time.Duration `json:"timeoutNanos"`
+
+	// RetainedAt is when its retention was last changed.
+	RetainedAt time.Time `json:"retainedAt,omitzero"`
 
 	// Pointer is to its latest pause, if it has had one.
 	snapshot.Pointer

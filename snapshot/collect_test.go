@@ -206,7 +206,7 @@ func TestVerifyNamesTheDamageAndWhatItHarms(t *testing.T) {
 	bottom.Release()
 	n.name("a", named)
 	n.awaitOnly(named, paused)
-	verify := func(only func(string) bool) (lines []string) {
+	verify := func(only ...Choice) (lines []string) {
 		got, err := n.Verify(t.Context(), Scope{Owners: map[string]string{"sandbox": paused.ID}, Only: only})
 		must(t, err)
 		for _, d := range got.Damage {
@@ -214,7 +214,7 @@ func TestVerifyNamesTheDamageAndWhatItHarms(t *testing.T) {
 		}
 		return lines
 	}
-	if got := verify(nil); got != nil {
+	if got := verify(); got != nil {
 		t.Fatal(got)
 	}
 	n.overwrite(repo.Layers, bottom.Memory[0], strings.ToUpper(bottom.Memory[0]))
@@ -223,11 +223,14 @@ func TestVerifyNamesTheDamageAndWhatItHarms(t *testing.T) {
 		fmt.Sprintf("layers/%s: its checksum is wrong[sandbox tag of %s]", bottom.Memory[0], named.ID),
 		fmt.Sprintf("states/%s: it is missing[tag of %s]", named.ID, named.ID),
 	}
-	if got := verify(nil); !slices.Equal(got, want) {
+	if got := verify(); !slices.Equal(got, want) {
 		t.Fatalf("got %q, want %q", got, want)
 	}
-	if got := verify(func(title string) bool { return title == "sandbox" }); len(got) != 1 {
+	if got := verify(Choice{"sandbox", func(title string) bool { return title == "sandbox" }}); len(got) != 1 {
 		t.Fatal(got)
+	}
+	if _, err := n.Verify(t.Context(), Scope{Only: []Choice{{"typo", func(string) bool { return false }}}}); !errors.Is(err, ErrNoMatch) {
+		t.Fatalf("a name that matches nothing gave %v", err)
 	}
 }
 

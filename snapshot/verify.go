@@ -19,8 +19,17 @@ type Scope struct {
 	// Owners are this node's snapshots that have no name, such as paused sandboxes, by what people know them as.
 	Owners map[string]string
 	// Only, if set, chooses among those and the titles of records. Otherwise all that any node holds is verified too.
-	Only func(title string) bool
+	Only []Choice
 }
+
+// Choice is something that a user asked to have verified.
+type Choice struct {
+	Name    string
+	Matches func(title string) bool
+}
+
+// ErrNoMatch means that a Choice matches nothing.
+var ErrNoMatch = errors.New("no template, snapshot, image or paused sandbox has that name")
 
 // Damage is an object that is not as it was written.
 type Damage struct {
@@ -82,10 +91,17 @@ func (s *Store) Verify(ctx context.Context, scope Scope) (Verified, error) {
 }
 
 func (v *verifier) findUsers(ctx context.Context, scope Scope) error {
+	matched := make([]bool, len(scope.Only))
 	add := func(id string, u user) {
-		if scope.Only == nil || scope.Only(u.title) {
-			v.mu.Lock()
-			defer v.mu.Unlock()
+		v.mu.Lock()
+		defer v.mu.Unlock()
+		wanted := scope.Only == nil
+		for i, choice := range scope.Only {
+			if choice.Matches(u.title) {
+				matched[i], wanted = true, true
+			}
+		}
+		if wanted {
 			v.users[id] = append(v.users[id], u)
 		}
 	}
@@ -101,6 +117,9 @@ func (v *verifier) findUsers(ctx context.Context, scope Scope) error {
 		}
 		return nil
 	})
+	if i := slices.Index(matched, false); i >= 0 && err == nil {
+		return fmt.Errorf("%w: %.200q", ErrNoMatch, scope.Only[i].Name)
+	}
 	if err != nil || scope.Only != nil {
 		return err
 	}

@@ -88,7 +88,7 @@ func readInput(cmd *cobra.Command, file string) (name string, data []byte, err e
 		return "", nil, cmd.Context().Err()
 	case c := <-read:
 		if len(c.data) > limit {
-			c.err = fmt.Errorf("%s is over %s, so it is not the text that was meant", name, size(limit))
+			c.err = fmt.Errorf("%s is over %s, so it is not the text that was meant", name, session.Size(limit))
 		}
 		return name, c.data, c.err
 	}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"agentenv/cli/internal/session"
 	"agentenv/image"
 )
 
@@ -168,7 +169,7 @@ func (w *byLayer) see(img storedImage) {
 		// A layer that has been read is not done until the next has begun.
 		if i == w.told && (img.Status == "ready" || l.Reused || i+1 < len(img.Layers) && img.Layers[i+1].Done > 0) {
 			w.bars[i].remove()
-			w.sayf("layer %s: %s, %s", short(l.Digest), size(l.Size), l.outcome())
+			w.sayf("layer %s: %s, %s", short(l.Digest), session.Size(l.Size), l.outcome())
 			w.told++
 		}
 	}

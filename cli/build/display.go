@@ -61,7 +61,7 @@ func tame(line string) string {
 type bar struct{ drawn *mpb.Bar }
 
 func (d *display) bytesBar(label string) bar {
-	return d.bar(label, decor.Any(func(s decor.Statistics) string { return size(s.Current) + " / " + size(s.Total) }))
+	return d.bar(label, decor.Any(func(s decor.Statistics) string { return session.Size(s.Current) + " / " + session.Size(s.Total) }))
 }
 
 func (d *display) countBar(label string) bar { return d.bar(label, decor.CountersNoUnit("%d / %d")) }
@@ -105,11 +105,4 @@ func (b bar) remove() {
 		b.drawn.Abort(true)
 		b.drawn.Wait()
 	}
-}
-
-func size(bytes int64) string {
-	if bytes < 1024 {
-		return fmt.Sprintf("%d B", bytes)
-	}
-	return fmt.Sprintf("% .1f", decor.SizeB1024(bytes))
 }

@@ -59,7 +59,7 @@ func listImages(cmd *cobra.Command, args []string) error {
 			status += ": " + img.Error
 		}
 		_, total := img.progress()
-		rows = append(rows, []string{img.Image, short(img.Digest), size(total), size(int64(img.DiskSizeMB) << 20),
+		rows = append(rows, []string{img.Image, short(img.Digest), session.Size(total), session.Size(int64(img.DiskSizeMB) << 20),
 			img.CreatedAt.Local().Format(time.DateTime), status})
 	}
 	return session.Print(cmd, list, []string{"IMAGE", "DIGEST", "SIZE", "DISK", "CONVERTED", "STATUS"}, rows)

@@ -11,6 +11,7 @@ import (
 	"github.com/klauspost/compress/gzip"
 
 	"agentenv/cli/build/bundle"
+	"agentenv/cli/internal/session"
 	"agentenv/internal/e2b"
 )
 
@@ -43,7 +44,7 @@ func (r remote) upload(ctx context.Context, p parcel) error {
 	if err := r.Call(ctx, http.MethodHead, route, nil, nil); !isNotFound(err) {
 		return err
 	}
-	r.sayf("%s: uploading %s", p.label, size(p.size))
+	r.sayf("%s: uploading %s", p.label, session.Size(p.size))
 	progress := r.bytesBar(p.label)
 	defer progress.remove()
 	progress.set(0, p.size)

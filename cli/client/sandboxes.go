@@ -22,6 +22,7 @@ type sandbox struct {
 	TemplateID, Alias, State string
 	CPUCount, MemoryMB       int
 	StartedAt, EndAt         time.Time
+	ExpiresAt                time.Time
 	Metadata                 map[string]string
 }
 
@@ -36,6 +37,8 @@ func (s sandbox) row() []string {
 	left := "-"
 	if s.State == "running" {
 		left = max(time.Until(s.EndAt), 0).Round(time.Second).String()
+	} else if !s.ExpiresAt.IsZero() {
+		left = max(time.Until(s.ExpiresAt), 0).Round(time.Second).String()
 	}
 	var labels []string
 	for _, key := range slices.Sorted(maps.Keys(s.Metadata)) {

@@ -20,6 +20,7 @@ type newSandbox struct {
 	template, image        string
 	cpus, memoryMB, diskMB uint
 	lifetime               *seconds
+	retention              seconds
 	onTimeout              string
 	env, metadata          pairs
 }
@@ -58,6 +59,7 @@ func startCommand() *cobra.Command {
 	flags.UintVar(&n.memoryMB, "memory", 0, "memory, in `MiB` (default the template's)")
 	flags.UintVar(&n.diskMB, "disk", 0, "size of an image's disk, in `MiB`")
 	flags.StringVar(&n.onTimeout, "on-timeout", "", "`action` when it expires: pause or delete (default the server's)")
+	flags.Var(&n.retention, "retention", "`time` that it may stay paused before it is deleted (default the server's)")
 	flags.VarP(n.metadata, "metadata", "m", "label the sandbox (repeatable)")
 	n.lifetime, n.env = lifetimeFlag(cmd), envFlag(cmd)
 	cmd.MarkFlagsMutuallyExclusive("detach", "rm")
@@ -80,7 +82,9 @@ func (n newSandbox) request() map[string]any {
 	if n.image != "" {
 		metadata["aenv.image"] = n.image
 	}
-	for key, value := range map[string]uint{"aenv.cpuCount": n.cpus, "aenv.memoryMB": n.memoryMB, "aenv.diskSizeMB": n.diskMB} {
+	for key, value := range map[string]uint{
+		"aenv.cpuCount": n.cpus, "aenv.memoryMB": n.memoryMB, "aenv.diskSizeMB": n.diskMB, "aenv.pausedRetentionSeconds": uint(n.retention),
+	} {
 		if value != 0 {
 			metadata[key] = strconv.FormatUint(uint64(value), 10)
 		}

@@ -39,7 +39,7 @@ type settings struct {
 	registryMirror         string
 	autoPause              bool
 	base                   vmm.Shape
-	gcInterval             time.Duration
+	gcInterval, retention  time.Duration
 	stagingMB              int
 	network                netip.Prefix
 	dns                    []string
@@ -62,6 +62,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.StringVar(&s.firecrackerURL, "firecracker-url", host.DefaultFirecrackerURL, "base `URL` of Firecracker's releases")
 	f.StringVar(&s.registryMirror, "registry-mirror", "", "where to pull a registry's images from instead, as comma-separated `registry=mirror` pairs")
 	f.BoolVar(&s.autoPause, "auto-pause", true, "pause, rather than delete, an expired sandbox whose create did not say which")
+	f.DurationVar(&s.retention, "paused-retention", 0, "`time` after which a paused sandbox whose create did not say is deleted (default never)")
 	f.IntVar(&s.base.CPUs, "base-cpus", 2, "CPUs of the base template")
 	f.IntVar(&s.base.MemoryMB, "base-memory-mb", 1024, "memory of the base template, in MiB")
 	f.IntVar(&s.stagingMB, "staging-mb", 0, "most memory, in MiB, for captures that are not yet durable (default half of the host's)")
@@ -181,6 +182,8 @@ func (s *settings) check() error {
 		return fmt.Errorf("base-cpus must be from 1 to %d, not %d", vmm.MaxCPUs, s.base.CPUs)
 	case s.base.MemoryMB < vmm.MinMemoryMB || s.base.MemoryMB > vmm.MaxMemoryMB:
 		return fmt.Errorf("base-memory-mb must be from %d to %d, not %d", vmm.MinMemoryMB, vmm.MaxMemoryMB, s.base.MemoryMB)
+	case s.retention < 0 || s.retention%time.Second != 0:
+		return fmt.Errorf("paused-retention must be 0 or more whole seconds, not %v", s.retention)
 	case s.gcInterval != 0 && s.gcInterval < time.Second:
 		return fmt.Errorf("gc-interval must be 0 or at least 1s, not %v", s.gcInterval)
 	case s.stagingMB != 0 && (s.stagingMB < 256 || s.stagingMB > 1<<30):

@@ -91,6 +91,11 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		{404, "template not found", "POST /v2/sandboxes", `{"templateID":"../../etc"}`},
 		{413, "1 MiB", "POST /v2/sandboxes", with(`"padding":"` + strings.Repeat("x", 2<<20) + `"`)},
 
+		{400, "from 3600", "POST /v2/sandboxes", with(`"pausedRetentionSeconds":60`)},
+		{400, "from 1 to", "POST /v2/sandboxes", with(`"metadata":{"aenv.pausedRetentionSeconds":"0"}`)},
+		{400, "whole number or null", "PUT @/paused-retention", `{"pausedRetentionSeconds":"1h"}`},
+		{400, "is required", "PUT @/paused-retention", `{}`},
+		{400, "dryRun has string", "POST /storage/gc", `{"dryRun":"yes"}`},
 		{400, "keeps its shape", "POST @/connect", `{"cpuCount":31}`},
 		{400, "invalid template name", "POST @/snapshots", `{"name":"a b"}`},
 		{400, "built-in", "POST @/snapshots", `{"name":"Base"}`},

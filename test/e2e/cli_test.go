@@ -183,7 +183,7 @@ func TestCLI(t *testing.T) {
 	for _, part := range []struct {
 		name string
 		test func(cliUser, *server, string)
-	}{{"exec", cliExec}, {"terminal", cliShell}, {"files", cliFiles}, {"lifecycle", cliLifecycle}} {
+	}{{"exec", cliExec}, {"terminal", cliShell}, {"files", cliFiles}, {"lifecycle", cliLifecycle}, {"upkeep", cliUpkeep}} {
 		t.Run(part.name, func(t *testing.T) { part.test(u.in(t), s, id) })
 	}
 }

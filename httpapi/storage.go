@@ -1,0 +1,77 @@
+package httpapi
+
+import (
+	"slices"
+
+	"github.com/valyala/fasthttp"
+
+	"agentenv/image"
+	"agentenv/snapshot"
+	"agentenv/template"
+)
+
+func (s *server) usage(c *fasthttp.RequestCtx) error {
+	ctx, stop := s.whileWanted(c)
+	defer stop()
+	usage, err := s.Snapshots.Usage(ctx)
+	if err != nil {
+		return err
+	}
+	return reply(c, fasthttp.StatusOK, usage)
+}
+
+func (s *server) collect(c *fasthttp.RequestCtx) error {
+	var r struct {
+		DryRun bool `json:"dryRun"`
+	}
+	if err := decode(c, &r); err != nil {
+		return err
+	}
+	ctx, stop := s.whileWanted(c)
+	defer stop()
+	collection, err := s.Snapshots.Collect(ctx, r.DryRun)
+	if err != nil {
+		return err
+	}
+	return reply(c, fasthttp.StatusOK, collection)
+}
+
+func (s *server) forgetNode(c *fasthttp.RequestCtx) error {
+	if err := s.Snapshots.ForgetNode(s.stopping, pathID(c)); err != nil {
+		return err
+	}
+	return noContent(c)
+}
+
+func (s *server) verify(c *fasthttp.RequestCtx) error {
+	var r struct {
+		Names []string `json:"names"`
+	}
+	if err := decode(c, &r); err != nil {
+		return err
+	}
+	scope := snapshot.Scope{Owners: s.Sandboxes.Pauses()}
+	for _, name := range r.Names {
+		scope.Only = append(scope.Only, snapshot.Choice{Name: name, Matches: known(name)})
+	}
+	ctx, stop := s.whileWanted(c)
+	defer stop()
+	verified, err := s.Snapshots.Verify(ctx, scope)
+	if err != nil {
+		return err
+	}
+	return reply(c, fasthttp.StatusOK, verified)
+}
+
+// known matches the title of the sandbox, template or image that a user means by name.
+func known(name string) func(title string) bool {
+	titles := []string{name}
+	ref, err := template.ParseRef(name)
+	if err == nil {
+		titles = append(titles, ref.Name)
+	}
+	if canonical, err := image.Canonical(name); err == nil {
+		titles = append(titles, canonical)
+	}
+	return func(title string) bool { return slices.Contains(titles, title) || template.IDOf(title) == ref.Name }
+}
