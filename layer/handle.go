@@ -45,16 +45,38 @@ func (h *Handle) Extents() []Extent {
 
 // ReadAt reads the current backing. After Close its error wraps fs.ErrClosed.
 func (h *Handle) ReadAt(p []byte, off int64) (int, error) {
-	h.mu.RLock()
-	b := h.current
+	b := h.enter()
 	if b == nil {
-		h.mu.RUnlock()
 		return 0, errHandleClosed
 	}
-	b.reads.Add(1)
-	h.mu.RUnlock()
 	defer b.reads.Done()
 	return b.layer.ReadAt(p, off)
+}
+
+// enter returns the backing, if there is one, for a read that must end with reads.Done.
+func (h *Handle) enter() *backing {
+	h.mu.RLock()
+	defer h.mu.RUnlock()
+	if h.current != nil {
+		h.current.reads.Add(1)
+	}
+	return h.current
+}
+
+func (h *Handle) read(p []byte, off int64, a Access) error {
+	b := h.enter()
+	if b == nil {
+		return errHandleClosed
+	}
+	defer b.reads.Done()
+	return asSourced(b.layer).read(p, off, a)
+}
+
+func (h *Handle) locate(off, end int64, visit func(Source, Range)) {
+	if b := h.enter(); b != nil {
+		defer b.reads.Done()
+		asSourced(b.layer).locate(off, end, visit)
+	}
 }
 
 // Replace sends new reads to l, which must hold the same bytes and may add those

@@ -8,6 +8,7 @@ import (
 // indexed is a layer made of one file and a list of where its ranges are stored.
 type indexed struct {
 	file    io.ReaderAt
+	source  Source // if set, it stands in for file
 	size    int64
 	spans   []span
 	extents func() []Extent
@@ -22,10 +23,25 @@ func (l *indexed) Size() int64       { return l.size }
 func (l *indexed) Extents() []Extent { return l.extents() }
 
 func (l *indexed) ReadAt(p []byte, off int64) (int, error) {
-	return readWithin(l.size, p, off, l.fill)
+	return readWithin(l.size, p, off, func(p []byte, off int64) error { return l.read(p, off, Access{}) })
 }
 
-func (l *indexed) fill(p []byte, off int64) error {
+func (l *indexed) readStored(p []byte, pos int64, a Access) error {
+	if l.source != nil {
+		return l.source.Read(p, pos, a)
+	}
+	return plain{l.file}.read(p, pos, a)
+}
+
+func (l *indexed) locate(off, end int64, visit func(Source, Range)) {
+	for _, s := range overlapping(l.spans, off, end) {
+		if s = s.clip(off, end); !s.zero && l.source != nil {
+			visit(l.source, Range{s.pos, s.len()})
+		}
+	}
+}
+
+func (l *indexed) read(p []byte, off int64, a Access) error {
 	end := off + int64(len(p))
 	done := off
 	for spans := overlapping(l.spans, off, end); len(spans) > 0; {
@@ -38,7 +54,7 @@ func (l *indexed) fill(p []byte, off int64) error {
 		clear(p[done-off : first.off-off])
 		done = min(spans[n-1].end, end)
 		run := p[first.off-off : done-off]
-		if err := readFull(l.file, run[:stored], first.pos); err != nil {
+		if err := l.readStored(run[:stored], first.pos, a); err != nil {
 			return err
 		}
 		spread(run, first.off, spans[:n], stored)

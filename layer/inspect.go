@@ -15,7 +15,7 @@ const MaxUpstreamLayers = 255
 // Checksummed reports whether a layer file of size bytes, which begins with head,
 // has a checksum on every block. Only then is a part of it safe to read without the rest.
 func Checksummed(head []byte, size int64) bool {
-	r, _, _, err := unwrap(bytes.NewReader(head), size)
+	r, _, err := unwrap(bytes.NewReader(head), size)
 	if err != nil {
 		return false
 	}

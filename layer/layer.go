@@ -14,7 +14,7 @@
 //   - A Volume that has failed a write is never cut again.
 //
 // Lock order: Volume.writing, then Volume.gate, then Volume.mu. Neither gate nor
-// mu is held while a lower layer is read, so a slow one cannot delay a cut.
+// mu is held while a lower layer is waited for, so a slow one cannot delay a cut.
 // Handle.swapping comes before Handle.mu.
 package layer
 

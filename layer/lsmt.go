@@ -57,43 +57,40 @@ const ioChunk = 256 << 10
 
 var le = binary.LittleEndian
 
-// openLSMT loads the index of the sealed layer that fills r.
-func openLSMT(r io.ReaderAt, size int64) (Layer, error) {
+// readLSMT loads the virtual size and the index of the sealed layer that fills r.
+func readLSMT(r io.ReaderAt, size int64) (int64, []span, error) {
 	if size < 2*lsmtFrameSize {
-		return nil, corrupt("%d bytes are too few for an LSMT header and trailer", size)
+		return 0, nil, corrupt("%d bytes are too few for an LSMT header and trailer", size)
 	}
 	trailerAt := size - lsmtFrameSize
-	if _, err := readLSMTFrame(r, 0, "header", flagHeader|flagData, flagHeader|flagData); err != nil {
-		return nil, err
-	}
 	trailer, err := readLSMTFrame(r, trailerAt, "trailer", flagHeader|flagData|flagSealed, flagData|flagSealed)
 	if err != nil {
-		return nil, err
+		return 0, nil, err
 	}
 	indexAt, count, virtual := le.Uint64(trailer[lsmtAtIndex:]), le.Uint64(trailer[lsmtAtCount:]), le.Uint64(trailer[lsmtAtSize:])
 	switch {
 	case count > maxRecords:
-		return nil, corrupt("index of %d records is over the limit of %d", count, maxRecords)
+		return 0, nil, corrupt("index of %d records is over the limit of %d", count, maxRecords)
 	case indexAt < lsmtFrameSize || indexAt > uint64(trailerAt) || count*recordSize > uint64(trailerAt)-indexAt:
-		return nil, corrupt("index of %d records at %d is not between the header and the trailer", count, indexAt)
+		return 0, nil, corrupt("index of %d records at %d is not between the header and the trailer", count, indexAt)
 	case virtual > maxVirtualSize:
-		return nil, corrupt("virtual size %d is too large", virtual)
+		return 0, nil, corrupt("virtual size %d is too large", virtual)
 	}
 	spans, err := readIndex(r, int64(indexAt), int64(count))
 	if err != nil {
-		return nil, err
+		return 0, nil, err
 	}
 	var end int64
 	if len(spans) > 0 {
 		end = spans[len(spans)-1].end
 	}
 	if virtual == 0 { // overlaybd lets a layer leave the size to others in its stack
-		return newIndexed(r, end, spans), nil
+		return end, spans, nil
 	}
 	if end > int64(virtual) {
-		return nil, corrupt("index reaches %d, past the virtual size %d", end, virtual)
+		return 0, nil, corrupt("index reaches %d, past the virtual size %d", end, virtual)
 	}
-	return newIndexed(r, int64(virtual), spans), nil
+	return int64(virtual), spans, nil
 }
 
 // readLSMTFrame reads a frame whose flags, under mask, must equal want.

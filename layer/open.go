@@ -14,31 +14,49 @@ import (
 // Open loads the index of the layer file that is the first size bytes of r. The
 // layer goes on reading r, and checks each block that has a checksum as it does.
 func Open(r io.ReaderAt, size int64) (Layer, error) {
-	r, size, start, err := unwrap(r, size)
+	x, err := ReadIndex(r, size)
 	if err != nil {
 		return nil, err
 	}
+	return newIndexed(x.decoder(r), x.virtual, x.spans), nil
+}
+
+// ReadIndex loads the index of any layer file, without sums. It does not keep r.
+func ReadIndex(r io.ReaderAt, size int64) (*Index, error) {
+	payload, start, err := unwrap(r, size)
+	if err != nil {
+		return nil, err
+	}
+	x := new(Index)
+	r = payload
+	_, x.base, size = payload.Outer()
 	if bytes.HasPrefix(start, []byte(zfileMagic)) {
-		z, err := openZFile(r, size)
-		if err != nil {
+		if x.z, err = openZFile(r, size); err != nil {
 			return nil, err
 		}
-		r, size = z, z.size
+		defer func() { x.z.file = nil }()
+		r, size = x.z, x.z.size
 	}
-	return openLSMT(r, size)
+	x.size = size
+	if x.virtual, x.spans, err = readLSMT(r, size); err != nil {
+		return nil, err
+	}
+	if _, err := readLSMTFrame(r, 0, "header", flagHeader|flagData, flagHeader|flagData); err != nil {
+		return nil, err
+	}
+	return x, nil
 }
 
 // unwrap returns what is inside a tar, or any other file as it is, and how that starts.
-func unwrap(r io.ReaderAt, size int64) (_ io.ReaderAt, _ int64, start []byte, err error) {
+func unwrap(r io.ReaderAt, size int64) (payload *io.SectionReader, start []byte, err error) {
 	if start, err = sniff(r, size); err != nil || !isTar(start) {
-		return r, size, start, err
+		return io.NewSectionReader(r, 0, size), start, err
 	}
-	payload, err := tarPayload(r, size)
-	if err != nil {
-		return nil, 0, nil, err
+	if payload, err = tarPayload(r, size); err != nil {
+		return nil, nil, err
 	}
 	start, err = sniff(payload, payload.Size())
-	return payload, payload.Size(), start, err
+	return payload, start, err
 }
 
 // sniff returns enough of r to tell its format.

@@ -12,28 +12,44 @@ var zeroPage [pageSize]byte
 
 // Pack writes l to w as LSMT inside an lz4 ZFile. The result maps exactly the
 // ranges that l maps, and is the same every time. Beyond a few buffers, Pack
-// holds only the index and four bytes for each page stored.
+// holds only the index and six bytes for each page stored.
 //
 // Pages of zeros become zeroed records. overlaybd's own reader loads at most a
 // million records, so where more would be needed, zeros are compressed like
 // other data instead. Only a layer with more extents than that is beyond it.
 func Pack(ctx context.Context, w io.Writer, l Layer) error {
-	if err := pack(ctx, w, l, roundDown(upstreamRecords, recordsPerPage)); err != nil {
-		return fmt.Errorf("pack layer: %w", err)
+	_, err := PackAndKeep(ctx, w, l, nil)
+	return err
+}
+
+// Packed is the end of what was packed, and the seal on it.
+type Packed struct {
+	Seal
+	Tail []byte
+}
+
+// ChunkFunc is given a chunk's number, sum and bytes, which it must not retain.
+type ChunkFunc func(chunk int64, sum, data []byte)
+
+// PackAndKeep is Pack for a caller that will read the result. keep, unless nil, gets each chunk in order.
+func PackAndKeep(ctx context.Context, w io.Writer, l Layer, keep ChunkFunc) (Packed, error) {
+	packed, err := pack(ctx, w, l, keep, roundDown(upstreamRecords, recordsPerPage))
+	if err != nil {
+		return Packed{}, fmt.Errorf("pack layer: %w", err)
 	}
-	return nil
+	return packed, nil
 }
 
 // pack aims for an index of no more than budget records.
-func pack(ctx context.Context, w io.Writer, l Layer, budget int64) error {
+func pack(ctx context.Context, w io.Writer, l Layer, keep ChunkFunc, budget int64) (Packed, error) {
 	size, extents := l.Size(), l.Extents()
 	needed, err := checkExtents(size, extents)
 	if err != nil {
-		return err
+		return Packed{}, err
 	}
-	out, err := newZWriter(w)
+	out, err := newZWriter(w, keep)
 	if err != nil {
-		return err
+		return Packed{}, err
 	}
 	defer out.wait()
 	p := packer{src: l, out: out, spare: budget - needed}
@@ -41,18 +57,19 @@ func pack(ctx context.Context, w io.Writer, l Layer, budget int64) error {
 		p.spare = min(budget, maxRecords-needed)
 	}
 	if _, err := out.Write(lsmtHeader(size)); err != nil {
-		return err
+		return Packed{}, err
 	}
 	for _, e := range extents {
 		if err := p.addExtent(ctx, e); err != nil {
-			return err
+			return Packed{}, err
 		}
 	}
+	out.startTail()
 	if err := writeIndex(out, out.size, size, p.spans); err != nil {
-		return err
+		return Packed{}, err
 	}
 	if err := ctx.Err(); err != nil {
-		return err
+		return Packed{}, err
 	}
 	return out.finish()
 }

@@ -84,7 +84,7 @@ func TestZerosStayWithinTheRecordBudget(t *testing.T) {
 	const budget = 2 * recordsPerPage
 	data := striped(4 * budget)
 	var file bytes.Buffer
-	check(pack(t.Context(), &file, full(data), budget))
+	must(pack(t.Context(), &file, full(data), nil, budget))
 	if n := recordCount(file.Bytes()); n != budget {
 		t.Fatalf("%d records for a budget of %d", n, budget)
 	}

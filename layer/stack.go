@@ -1,14 +1,21 @@
 package layer
 
-import "sync"
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+)
 
 // Stack is several layers seen as one. A read costs one search of a merged
 // index, however deep the stack. It owns none of its layers.
 type Stack struct {
 	size    int64
-	layers  []Layer
+	layers  []sourced
 	spans   []span // src is an index of layers
 	extents func() []Extent
+
+	access  Access // of ReadAt
+	watcher atomic.Pointer[func(Range)]
 }
 
 // NewStack merges layers, given bottom first, into an image of size bytes. What
@@ -43,7 +50,7 @@ func (s *Stack) adopt(l Layer) []span {
 		}
 		return spans
 	}
-	s.layers = append(s.layers, l)
+	s.layers = append(s.layers, asSourced(l))
 	extents := l.Extents()
 	spans = make([]span, 0, len(extents))
 	for _, e := range extents {
@@ -90,15 +97,58 @@ func (s *Stack) Size() int64 { return s.size }
 // Extents lists the ranges that any layer maps.
 func (s *Stack) Extents() []Extent { return s.extents() }
 
-// ReadAt reads each byte from the highest layer that maps it.
-func (s *Stack) ReadAt(p []byte, off int64) (int, error) {
-	return readWithin(s.size, p, off, s.fill)
+// SetAccess says how ReadAt is to read. It must come before any read.
+func (s *Stack) SetAccess(a Access) { s.access = a }
+
+// Watch has each range of stored data that is read from now on passed to see,
+// which must be quick. A nil see ends that.
+func (s *Stack) Watch(see func(Range)) {
+	if see == nil {
+		s.watcher.Store(nil)
+	} else {
+		s.watcher.Store(&see)
+	}
 }
 
-func (s *Stack) fill(p []byte, off int64) error {
+// Locate visits, in order, the parts of Sources that r is read from.
+func (s *Stack) Locate(r Range, visit func(Source, Range)) {
+	s.locate(r.Offset, r.Offset+r.Length, visit)
+}
+
+func (s *Stack) locate(off, end int64, visit func(Source, Range)) {
+	for _, sp := range overlapping(s.spans, off, end) {
+		if sp = sp.clip(off, end); !sp.zero {
+			s.layers[sp.src].locate(sp.off, sp.end, visit)
+		}
+	}
+}
+
+// ReadAt reads each byte from the highest layer that maps it.
+func (s *Stack) ReadAt(p []byte, off int64) (int, error) {
+	return readWithin(s.size, p, off, func(p []byte, off int64) error { return s.read(p, off, s.access) })
+}
+
+// ReadCached fills p if that takes no wait for a disk or a store. If it reports
+// false, p holds anything, and ReadAt will give the bytes or the error.
+func (s *Stack) ReadCached(p []byte, off int64) bool {
+	return off >= 0 && int64(len(p)) <= s.size-off && s.read(p, off, Access{Reach: ReachMemory}) == nil
+}
+
+// read takes what is at hand. At the first piece that is not, it has all that
+// remain fetched at once, and then waits for each.
+func (s *Stack) read(p []byte, off int64, a Access) error {
 	end := off + int64(len(p))
-	done := off
-	for spans := overlapping(s.spans, off, end); len(spans) > 0; {
+	done, near := off, a
+	near.Reach = max(a.Reach, ReachDisk)
+	spans := overlapping(s.spans, off, end)
+	if see := s.watcher.Load(); see != nil {
+		for _, sp := range spans {
+			if sp = sp.clip(off, end); !sp.zero {
+				(*see)(Range{sp.off, sp.len()})
+			}
+		}
+	}
+	for len(spans) > 0 {
 		run := spans[0]
 		if spans = spans[1:]; run.zero {
 			continue
@@ -109,11 +159,26 @@ func (s *Stack) fill(p []byte, off int64) error {
 		}
 		run = run.clip(off, end)
 		clear(p[done-off : run.off-off])
-		if err := readFull(s.layers[run.src], p[run.off-off:run.end-off], run.off); err != nil {
+		l, piece := s.layers[run.src], p[run.off-off:run.end-off]
+		err := l.read(piece, run.off, near)
+		if err != nil && near.Reach != a.Reach && errors.Is(err, ErrOutOfReach) {
+			s.start(run.off, end)
+			near = a
+			err = l.read(piece, run.off, a)
+		}
+		if err != nil {
 			return err
 		}
 		done = run.end
 	}
 	clear(p[done-off:])
 	return nil
+}
+
+func (s *Stack) start(off, end int64) {
+	wanted := map[Source][]Range{}
+	s.locate(off, end, func(src Source, r Range) { wanted[src] = append(wanted[src], r) })
+	for src, ranges := range wanted {
+		src.Start(ranges)
+	}
 }

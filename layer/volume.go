@@ -14,6 +14,8 @@ var errVolumeClosed = fmt.Errorf("volume: %w", fs.ErrClosed)
 type Volume struct {
 	lower   *Stack
 	failure atomic.Pointer[error] // the first failed write
+	aborted chan struct{}
+	abort   func() // closes aborted
 
 	// writing is held over the sectors that a write touches.
 	writing *rangeLock
@@ -45,7 +47,9 @@ func NewVolume(lower *Stack, path string, quota int64) (*Volume, error) {
 	if err := h.create(); err != nil {
 		return nil, fmt.Errorf("create writable layer: %w", err)
 	}
-	return &Volume{lower: lower, writing: newRangeLock(), head: h, owners: newSpanTree()}, nil
+	v := &Volume{lower: lower, aborted: make(chan struct{}), writing: newRangeLock(), head: h, owners: newSpanTree()}
+	v.abort = sync.OnceFunc(func() { close(v.aborted) })
+	return v, nil
 }
 
 // Size is the virtual size in bytes.
@@ -66,11 +70,32 @@ func (v *Volume) ReadAt(p []byte, off int64) (int, error) {
 	return readWithin(v.Size(), p, off, v.fill)
 }
 
+// ReadCached fills p if that takes no wait for a disk, a store or a cut. If it
+// reports false, p holds anything, and ReadAt will give the bytes or the error.
+func (v *Volume) ReadCached(p []byte, off int64) bool {
+	if off < 0 || int64(len(p)) > v.Size()-off || !v.gate.TryRLock() {
+		return false
+	}
+	defer v.gate.RUnlock()
+	for v.head != nil && len(p) > 0 {
+		at := Access{Reach: ReachMemory}
+		n, below, err := v.readHeadLocked(p, off, at)
+		if err != nil || below != nil && below.read(p[:n], off, at) != nil {
+			return false
+		}
+		p, off = p[n:], off+n
+	}
+	return v.head != nil
+}
+
+// Abort fails the reads that wait for a store, now or later.
+func (v *Volume) Abort() { v.abort() }
+
 func (v *Volume) fill(p []byte, off int64) error {
 	for len(p) > 0 {
 		n, below, err := v.readHead(p, off)
 		if below != nil {
-			if err = readFull(below, p[:n], off); err != nil && v.moved(off, below) {
+			if err = below.read(p[:n], off, Access{Abort: v.aborted}); err != nil && v.moved(off, below) {
 				continue
 			}
 		}
@@ -83,7 +108,7 @@ func (v *Volume) fill(p []byte, off int64) error {
 }
 
 // moved reports whether the byte at off is no longer read from l, which may then have been closed.
-func (v *Volume) moved(off int64, l Layer) bool {
+func (v *Volume) moved(off int64, l sourced) bool {
 	v.gate.RLock()
 	defer v.gate.RUnlock()
 	if v.head == nil {
@@ -108,25 +133,29 @@ func (v *Volume) Absorb(into, old *Handle) {
 }
 
 // readHead fills the first n bytes of p, or names the layer below that has them.
-func (v *Volume) readHead(p []byte, off int64) (n int64, below Layer, err error) {
+func (v *Volume) readHead(p []byte, off int64) (n int64, below sourced, err error) {
 	v.gate.RLock()
 	defer v.gate.RUnlock()
 	if v.head == nil {
 		return 0, nil, errVolumeClosed
 	}
+	return v.readHeadLocked(p, off, Access{})
+}
+
+func (v *Volume) readHeadLocked(p []byte, off int64, a Access) (n int64, below sourced, err error) {
 	s, below := v.locate(off, off+int64(len(p)))
 	switch {
 	case below != nil:
 	case s.zero:
 		clear(p[:s.len()])
 	default:
-		err = readFull(v.head.file, p[:s.len()], s.pos)
+		err = plain{v.head.file}.read(p[:s.len()], s.pos, a)
 	}
 	return s.len(), below, err
 }
 
 // locate finds the start of [off, end): in the head, or else in the layer below.
-func (v *Volume) locate(off, end int64) (s span, below Layer) {
+func (v *Volume) locate(off, end int64) (s span, below sourced) {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
 	s, written := v.owners.at(off, end)
@@ -173,6 +202,7 @@ func (v *Volume) Cut(sealedPath string) (*Handle, error) {
 // Close discards what was written since the last cut and removes the head's
 // file. It closes no other layer. Later calls fail with fs.ErrClosed, except Close.
 func (v *Volume) Close() error {
+	v.abort()
 	v.gate.Lock()
 	defer v.gate.Unlock()
 	h := v.head

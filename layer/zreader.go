@@ -29,6 +29,11 @@ func openZFile(r io.ReaderAt, size int64) (*zReader, error) {
 	if err != nil {
 		return nil, err
 	}
+	return newZReader(r, f)
+}
+
+// newZReader loads the table that f, which has been checked, describes.
+func newZReader(r io.ReaderAt, f zFrame) (*zReader, error) {
 	z := &zReader{
 		file:      r,
 		size:      int64(f.size),

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"runtime"
+	"slices"
 	"sync"
 
 	"github.com/pierrec/lz4/v4"
@@ -24,20 +25,27 @@ type zWriter struct {
 	table []byte
 	ring  []batch
 	next  int // the batch being filled; the one after it is the oldest
+
+	sums   []byte
+	chunks int64     // passed to keep
+	keep   ChunkFunc // may be nil
+
+	tailBlock int64 // the block with which the tail starts
+	tail      []byte
 }
 
 // batch belongs to its compressor while done counts one.
 type batch struct {
 	done          sync.WaitGroup
 	plain, stored []byte
-	table         []byte
+	table, sums   []byte
 	err           error
 }
 
 // newZWriter writes the header. The caller must end with wait, and before that
 // with finish if all went well.
-func newZWriter(w io.Writer) (*zWriter, error) {
-	z := &zWriter{w: w, ring: make([]batch, min(runtime.GOMAXPROCS(0), maxCompressors)+1)}
+func newZWriter(w io.Writer, keep ChunkFunc) (*zWriter, error) {
+	z := &zWriter{w: w, keep: keep, tailBlock: maxBlocks, ring: make([]batch, min(runtime.GOMAXPROCS(0), maxCompressors)+1)}
 	return z, z.emit(zPackedFrame(flagHeader).encode())
 }
 
@@ -77,11 +85,33 @@ func (z *zWriter) rotate() error {
 	if b.err != nil || len(b.plain) == 0 {
 		return b.err
 	}
-	z.table = append(z.table, b.table...)
+	z.note(b)
 	err := z.emit(b.stored)
-	b.plain, b.stored, b.table = b.plain[:0], b.stored[:0], b.table[:0]
+	b.plain, b.stored, b.table, b.sums = b.plain[:0], b.stored[:0], b.table[:0], b.sums[:0]
 	return err
 }
+
+// note takes from a batch what the end of the file and keep need.
+func (z *zWriter) note(b *batch) {
+	tail := b.stored
+	for entry := range slices.Chunk(b.table, tableEntrySize) {
+		if int64(len(z.table)) < z.tailBlock*tableEntrySize {
+			tail = tail[le.Uint32(entry):]
+		}
+		z.table = append(z.table, entry...)
+	}
+	z.tail, z.sums = append(z.tail, tail...), append(z.sums, b.sums...)
+	if z.keep == nil {
+		return
+	}
+	for chunk := range slices.Chunk(b.plain, ChunkSize) {
+		z.keep(z.chunks, z.sums[z.chunks*SumSize:][:SumSize], chunk)
+		z.chunks++
+	}
+}
+
+// startTail says that the tail begins with the next byte written.
+func (z *zWriter) startTail() { z.tailBlock = z.size / pageSize }
 
 func (b *batch) compress() {
 	// With room for the worst case, lz4 encodes even what it cannot shrink.
@@ -101,13 +131,17 @@ func (b *batch) compress() {
 		b.table = le.AppendUint32(b.table, uint32(n+crcSize))
 		rest = rest[len(block):]
 	}
+	for chunk := range slices.Chunk(b.plain, ChunkSize) {
+		sum := sumOf(chunk)
+		b.sums = append(b.sums, sum[:]...)
+	}
 }
 
-// finish writes the remaining blocks, the table and the trailer.
-func (z *zWriter) finish() error {
+// finish writes the remaining blocks, the table, the sums and the trailer.
+func (z *zWriter) finish() (Packed, error) {
 	for range z.ring {
 		if err := z.rotate(); err != nil {
-			return err
+			return Packed{}, err
 		}
 	}
 	trailer := zPackedFrame(flagSealed)
@@ -115,7 +149,10 @@ func (z *zWriter) finish() error {
 	trailer.blocks = uint64(len(z.table) / tableEntrySize)
 	trailer.size = uint64(z.size)
 	trailer.tableCRC = checksum(0, z.table)
-	return z.emit(append(z.table, trailer.encode()...))
+	blocks := len(z.tail)
+	tailAt := z.pos - int64(blocks)
+	tail := slices.Concat(z.tail, z.table, z.sums, le.AppendUint64([]byte(footerMagic), uint64(tailAt)), trailer.encode())
+	return Packed{sealOf(tail, tailAt), tail}, z.emit(tail[blocks:])
 }
 
 // wait returns once no compressor is running.

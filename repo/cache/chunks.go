@@ -1,0 +1,179 @@
+package cache
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"agentenv/layer"
+)
+
+// format says how chunks are made from an object's bytes. A layer.Index is one.
+type format interface {
+	Length() int64
+	Stored(first, end int64) layer.Range
+	Decode(dst []byte, chunk int64, stored []byte, at int64) error
+	Sum(chunk int64) []byte
+	Matches(chunk int64, data []byte) bool
+}
+
+// chunks is a layer.Source: what a format makes of an object, through the cache.
+type chunks struct {
+	cache        *Cache
+	ctx          context.Context // ends when the layer is closed
+	object       Object
+	name, digest uint64
+	format       format
+	length       int64
+	maxRun       int64           // the most chunks in one request
+	refs         []atomic.Uint64 // where each chunk was last found
+
+	mu      sync.Mutex
+	flights map[int64]*flight
+	streams streams
+}
+
+func (c *Cache) newChunks(ctx context.Context, o Object, digest string, f format, maxRun int64) *chunks {
+	return &chunks{
+		cache: c, ctx: ctx, object: o, name: hashOf(o.Name), digest: hashOf(digest), format: f, length: f.Length(), maxRun: maxRun,
+		refs: make([]atomic.Uint64, chunksIn(f.Length())), flights: map[int64]*flight{},
+	}
+}
+
+func chunksIn(length int64) int64 { return (length + chunkSize - 1) / chunkSize }
+
+func (f *chunks) key(n int64) key {
+	if sum := f.format.Sum(n); sum != nil {
+		return key{f.name, part{le.Uint64(sum), uint32(n)}}
+	}
+	return key{f.name, part{f.digest, uint32(n)}}
+}
+
+func (f *chunks) lengthOf(n int64) int64 { return min(chunkSize, f.length-n*chunkSize) }
+
+// Read is a layer.Source's.
+func (f *chunks) Read(p []byte, off int64, a layer.Access) error {
+	var held flightSet // so that what is fetched is used even if it cannot be kept
+	for end := chunksIn(off + int64(len(p))); len(p) > 0; {
+		n, within := off/chunkSize, off%chunkSize
+		piece := p[:min(int64(len(p)), chunkSize-within)]
+		if !f.readVerified(n, piece, within, a.Reach) {
+			if err := f.readAfresh(n, end, piece, within, a, &held); err != nil {
+				return err
+			}
+		}
+		p, off = p[len(piece):], off+int64(len(piece))
+	}
+	return nil
+}
+
+// readVerified is the fast path, for a chunk that has been read in this epoch. It takes no lock.
+func (f *chunks) readVerified(n int64, p []byte, within int64, reach layer.Reach) bool {
+	c := f.cache
+	r, s := ref(f.refs[n].Load()), c.slab.Load()
+	if r == 0 || s == nil {
+		return false
+	}
+	slot := &s.states[r.slot()]
+	state := slot.Load()
+	if !r.holds(state) || epochOf(state) != c.epoch.Load() {
+		return false
+	}
+	var ok bool
+	if s.noWait {
+		ok = s.peek(p, r.at()+within)
+	} else if reach != layer.ReachMemory {
+		_, err := s.data.ReadAt(p, r.at()+within)
+		ok = err == nil
+	}
+	if !ok || !r.holds(slot.Load()) || c.slab.Load() != s {
+		return false
+	}
+	if state&reused == 0 {
+		s.touch(r, within, int64(len(p)), 0)
+	}
+	c.hits[r.slot()%uint32(len(c.hits))].Add(1)
+	return true
+}
+
+// readAfresh reads part of chunk n, for a read that goes on up to the chunk end.
+func (f *chunks) readAfresh(n, end int64, p []byte, within int64, a layer.Access, held *flightSet) error {
+	if a.Reach == layer.ReachMemory {
+		return layer.ErrOutOfReach
+	}
+	f.follow(n)
+	for {
+		fl := (*held)[n]
+		if fl == nil && f.readKept(n, p, within, a.Once) {
+			return nil
+		}
+		if a.Reach != layer.ReachStore {
+			return layer.ErrOutOfReach
+		}
+		if fl == nil {
+			*held = f.fetch(span{n, end}.all(), false)
+			continue
+		}
+		f.cache.misses.Add(1)
+		data, err := f.await(fl, n, a.Abort)
+		if err == nil {
+			copy(p, data[within:])
+			f.noteFetched(n, within, int64(len(p)), a.Once)
+			return nil
+		}
+		// A guess may have begun long before this read, and used up its time while the store was away.
+		if !fl.guess || !fl.ended() || f.ctx.Err() != nil {
+			return err
+		}
+		*held = nil
+	}
+}
+
+var chunkBuffers = sync.Pool{New: func() any { return new([chunkSize]byte) }}
+
+// readKept reads a whole chunk from its slot and verifies it.
+func (f *chunks) readKept(n int64, p []byte, within int64, once bool) bool {
+	c := f.cache
+	s := c.slab.Load()
+	if s == nil {
+		return false
+	}
+	r, e, ok := s.find(f.key(n))
+	if !ok {
+		return false
+	}
+	data := p
+	if length := f.lengthOf(n); int64(len(p)) < length {
+		buf := chunkBuffers.Get().(*[chunkSize]byte)
+		defer chunkBuffers.Put(buf)
+		data = buf[:length]
+	}
+	_, err := s.data.ReadAt(data, r.at())
+	// The CRC is enough for what this process has written, or has compared with the sum.
+	state := s.states[r.slot()].Load()
+	if err != nil || !r.holds(state) || checksum(data) != e.crc || state&trusted == 0 && !f.format.Matches(n, data) {
+		s.discard(r)
+		return false
+	}
+	if len(p) < len(data) {
+		copy(p, data[within:])
+	}
+	s.touch(r, within, int64(len(p)), c.epoch.Load())
+	f.refs[n].Store(uint64(r))
+	if once {
+		s.readOnce(r)
+	}
+	c.hits[r.slot()%uint32(len(c.hits))].Add(1)
+	return true
+}
+
+// noteFetched counts a read that was served from a flight as a use of the chunk's slot.
+func (f *chunks) noteFetched(n, within, length int64, once bool) {
+	if s := f.cache.slab.Load(); s != nil {
+		if r, _, ok := s.find(f.key(n)); ok {
+			if s.touch(r, within, length, 0); once {
+				s.readOnce(r)
+			}
+		}
+	}
+}
