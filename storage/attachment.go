@@ -28,25 +28,11 @@ type attachment struct {
 func (s *service) attach(args AttachArgs) (_ *attachment, err error) {
 	a := &attachment{layers: s.layers, memorySize: args.Memory.Size, cuts: map[string]*layerEntry{}}
 	defer a.undo.OnError(&err)
-	acquire := func(stack Stack, export bool) (*view, error) {
-		v, err := s.views.acquire(stack, export, args.Keep)
-		if err == nil {
-			a.undo.Push(func() error { return s.views.release(v) })
-		}
-		return v, err
-	}
-	memory, err := acquire(args.Memory, true)
+	views, err := s.views.acquireAll(args, &a.undo)
 	if err != nil {
 		return nil, err
 	}
-	tools, err := acquire(args.Tools, true)
-	if err != nil {
-		return nil, err
-	}
-	disk, err := acquire(args.Disk, false)
-	if err != nil {
-		return nil, err
-	}
+	memory, tools, disk := views[0], views[1], views[2]
 	a.paths.Memory, a.paths.Tools = memory.path, tools.path
 	a.undo.Do(func() {
 		for _, e := range a.cuts {
@@ -72,7 +58,7 @@ func (s *service) serveUblk(a *attachment) error {
 	}
 	a.undo.Push(dev.Close)
 	a.paths.Disk, a.paths.DiskIsDevice = dev.Path(), true
-	a.abort = func() error { dev.Abort(); return nil }
+	a.abort = func() error { dev.Abort(); a.volume.Abort(); return nil }
 	return nil
 }
 
@@ -81,7 +67,10 @@ func (s *service) serveFUSE(a *attachment, name string) error {
 		return err
 	}
 	a.paths.Disk = filepath.Join(s.dirs.fuse(), name)
-	a.abort = sync.OnceValue(func() error { return s.fs.Remove(name) })
+	a.abort = sync.OnceValue(func() error {
+		a.volume.Abort()
+		return s.fs.Remove(name)
+	})
 	a.undo.Push(a.abort)
 	return nil
 }

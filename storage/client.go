@@ -10,6 +10,7 @@ import (
 
 	"agentenv/internal/undo"
 	"agentenv/repo"
+	"agentenv/repo/cache"
 )
 
 // Client is the daemon's handle on its storage process. It is safe for
@@ -79,6 +80,12 @@ func (c *Client) Drop(name string) error {
 func (c *Client) Staged() (names []string, err error) {
 	err = c.call("Staged", Empty{}, &names)
 	return names, err
+}
+
+// CacheStats describes the node's cache.
+func (c *Client) CacheStats() (stats cache.Stats, err error) {
+	err = c.call("CacheStats", Empty{}, &stats)
+	return stats, err
 }
 
 // Attachment is one VM's disk, tools drive, memory and directory.

@@ -16,6 +16,7 @@ import (
 	"agentenv/internal/testenv"
 	"agentenv/layer"
 	"agentenv/repo"
+	"agentenv/repo/cache"
 )
 
 // outline is a layer that has extents and no bytes.
@@ -157,5 +158,7 @@ func newTable(t *testing.T) (*layerTable, *repo.Repo) {
 	dirs := Dirs(t.TempDir())
 	store, err := repo.Open(t.Context(), repo.Config{Dir: dirs.Repo(), Owner: "here"})
 	testenv.Must(t, errors.Join(err, os.MkdirAll(dirs.heads(), 0o700), os.MkdirAll(dirs.cuts(), 0o700)))
-	return &layerTable{ctx: t.Context(), dirs: dirs, packed: &packedLayers{repo: store}, entries: map[string]*layerEntry{}}, store
+	packed := &packedLayers{repo: store, cache: cache.New(cache.Config{Dir: dirs.Cache(), Limit: 4 << 20})}
+	t.Cleanup(func() { testenv.Must(t, packed.cache.Close()) })
+	return &layerTable{ctx: t.Context(), dirs: dirs, packed: packed, entries: map[string]*layerEntry{}}, store
 }

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,6 +16,7 @@ import (
 	"agentenv/internal/undo"
 	"agentenv/pagecache"
 	"agentenv/repo"
+	"agentenv/repo/cache"
 	"agentenv/ublk"
 )
 
@@ -69,6 +71,9 @@ func newService(cfg Config, registries Registries, teardown *undo.Stack) (*servi
 	}
 	s := &service{dirs: dirs, vms: map[string]*attachment{}}
 	s.ctx, s.stop = context.WithCancel(context.Background())
+	cfg.Cache.Dir = cmp.Or(cfg.Cache.Dir, dirs.Cache())
+	packed := &packedLayers{repo: store, registries: registries, cache: cache.New(cfg.Cache)}
+	teardown.Push(packed.cache.Close)
 	if err := s.chooseFrontend(cfg.Frontend); err != nil {
 		return nil, err
 	}
@@ -80,7 +85,7 @@ func newService(cfg Config, registries Registries, teardown *undo.Stack) (*servi
 	}
 	teardown.Push(s.fs.Close)
 	teardown.Push(s.detachAll)
-	s.layers = &layerTable{ctx: s.ctx, dirs: dirs, packed: &packedLayers{repo: store, registries: registries}, entries: map[string]*layerEntry{}}
+	s.layers = &layerTable{ctx: s.ctx, dirs: dirs, packed: packed, entries: map[string]*layerEntry{}}
 	s.views = &viewTable{layers: s.layers, fs: s.fs, views: map[viewKey]*view{}}
 	return s, nil
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"agentenv/pagecache"
+	"agentenv/repo/cache"
 	"agentenv/ublk"
 )
 
@@ -108,6 +109,11 @@ func (s *service) Drop(name string, _ *Empty) error {
 func (s *service) Staged(_ Empty, names *[]string) (err error) {
 	*names, err = s.layers.staged()
 	return err
+}
+
+func (s *service) CacheStats(_ Empty, reply *cache.Stats) error {
+	*reply = s.layers.packed.cache.Stats()
+	return nil
 }
 
 // Exit's reply may be lost to the exit.

@@ -18,6 +18,7 @@ import (
 	"agentenv/internal/undo"
 	"agentenv/pagecache"
 	"agentenv/repo"
+	"agentenv/repo/cache"
 	"agentenv/vmm/jail"
 )
 
@@ -25,6 +26,7 @@ import (
 type Config struct {
 	Dirs         Dirs
 	Repo         repo.Config
+	Cache        cache.Config      // with no Dir, it is in Dirs
 	Mirrors      map[string]string // of registries
 	Frontend     string
 	StagingBytes int64

@@ -21,6 +21,7 @@ package storage
 import (
 	"path/filepath"
 
+	"agentenv/layer"
 	"agentenv/repo"
 )
 
@@ -40,6 +41,9 @@ type Dirs string
 
 // Repo is the repository.
 func (d Dirs) Repo() string { return filepath.Join(string(d), "repo") }
+
+// Cache is where the cache is, unless a setting says otherwise.
+func (d Dirs) Cache() string { return filepath.Join(string(d), "cache") }
 
 // Log is the storage process's log.
 func (d Dirs) Log() string { return filepath.Join(string(d), "storage.log") }
@@ -73,6 +77,8 @@ type Layer struct {
 // Stored describes a durable layer, as manifests record it. It is zero for one that is only staged.
 type Stored struct {
 	repo.Info
+	// Seal lets any part of the layer be verified without the rest. A foreign layer has none.
+	Seal layer.Seal `json:"seal,omitzero"`
 	// Over, if set, says that the layer has absorbed all between it and the layer of that name.
 	Over string `json:"over,omitempty"`
 	// Source, if set, is where the layer is instead of the repository.

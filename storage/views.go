@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync"
 
+	"golang.org/x/sync/errgroup"
+
 	"agentenv/internal/ident"
 	"agentenv/internal/undo"
 	"agentenv/layer"
@@ -16,6 +18,9 @@ import (
 
 // maxIdleViews bounds the views kept open for templates that nothing is running.
 const maxIdleViews = 64
+
+// openers is how many of a view's layers are opened at once.
+const openers = 64
 
 // A view is an open stack, shared by every VM that asks for the same layers: they
 // have one index between them and, if it is exported, one copy of each clean page.
@@ -52,6 +57,24 @@ type viewTable struct {
 	idle  []*view // oldest first
 }
 
+// acquireAll opens a VM's memory, tools and disk at once, and adds their release to u.
+func (t *viewTable) acquireAll(args AttachArgs, u *undo.Stack) (views [3]*view, err error) {
+	var opening errgroup.Group
+	for i, s := range [...]Stack{args.Memory, args.Tools, args.Disk} {
+		opening.Go(func() (err error) {
+			views[i], err = t.acquire(s, i < 2, args.Keep)
+			return err
+		})
+	}
+	err = opening.Wait()
+	for _, v := range views {
+		if v != nil {
+			u.Push(func() error { return t.release(v) })
+		}
+	}
+	return views, err
+}
+
 func (t *viewTable) acquire(s Stack, export, keep bool) (*view, error) {
 	key := keyOf(s, export)
 	t.mu.Lock()
@@ -75,23 +98,32 @@ func (t *viewTable) acquire(s Stack, export, keep bool) (*view, error) {
 
 func (t *viewTable) build(v *view, size int64, export bool) error {
 	layers := make([]layer.Layer, len(v.layers))
+	var opening errgroup.Group
+	opening.SetLimit(openers)
 	for i, l := range v.layers {
 		e := t.layers.hold(l.Name)
 		v.undo.Do(func() { t.layers.release(e) })
-		var err error
-		if layers[i], err = t.layers.read(e, l.Stored); err != nil {
+		opening.Go(func() (err error) {
+			layers[i], err = t.layers.read(e, l.Stored)
 			return err
-		}
+		})
+	}
+	if err := opening.Wait(); err != nil {
+		return err
 	}
 	v.stack = layer.NewStack(size, layers...)
 	if !export {
 		return nil
 	}
+	// The kernel keeps the pages of an exported file.
+	closing := make(chan struct{})
+	v.stack.SetAccess(layer.Access{Once: true, Abort: closing})
 	name := "shared-" + ident.New()
 	if err := t.fs.Share(name, v.stack); err != nil {
 		return err
 	}
 	v.undo.Push(func() error { return t.fs.Remove(name) })
+	v.undo.Do(func() { close(closing) })
 	v.path = filepath.Join(t.layers.dirs.fuse(), name)
 	return nil
 }

@@ -19,6 +19,7 @@ import (
 	"agentenv/internal/fsutil"
 	"agentenv/internal/undo"
 	"agentenv/proxy"
+	"agentenv/repo/cache"
 	"agentenv/sandbox"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
@@ -167,6 +168,7 @@ func (n *node) openStorage(ctx context.Context) error {
 	n.storage, err = storage.Start(ctx, storage.Config{
 		Dirs: storage.Dirs(n.home), Mirrors: n.mirrors, Frontend: n.disk, Command: []string{self, storageCommandName},
 		Repo:         n.repository.config(n.home, n.records.Node()),
+		Cache:        cache.Config{Dir: n.cacheDir, Limit: int64(n.cacheMB) << 20},
 		StagingBytes: cmp.Or(int64(n.stagingMB)<<20, n.memoryBytes/2),
 	})
 	if err != nil {

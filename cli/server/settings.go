@@ -23,6 +23,7 @@ import (
 	"agentenv/host"
 	"agentenv/image"
 	"agentenv/internal/text"
+	"agentenv/repo/cache"
 	"agentenv/storage"
 	"agentenv/vmm"
 )
@@ -40,7 +41,8 @@ type settings struct {
 	autoPause              bool
 	base                   vmm.Shape
 	gcInterval, retention  time.Duration
-	stagingMB              int
+	stagingMB, cacheMB     int
+	cacheDir               string
 	network                netip.Prefix
 	dns                    []string
 	logLevel               slog.Level
@@ -66,6 +68,8 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.IntVar(&s.base.CPUs, "base-cpus", 2, "CPUs of the base template")
 	f.IntVar(&s.base.MemoryMB, "base-memory-mb", 1024, "memory of the base template, in MiB")
 	f.IntVar(&s.stagingMB, "staging-mb", 0, "most memory, in MiB, for captures that are not yet durable (default half of the host's)")
+	f.StringVar(&s.cacheDir, "cache-dir", "", "`directory` of this server's cache of layers, which may be deleted at any time (default HOME/cache)")
+	f.IntVar(&s.cacheMB, "cache-mb", 0, "most disk, in MiB, for that cache (default a tenth of its filesystem, up to 64 GiB)")
 	s.repository.define(f)
 	f.DurationVar(&s.gcInterval, "gc-interval", time.Hour, "longest `time` that the repository goes without a collection of garbage; 0 leaves it to deletions and aenv gc")
 	f.TextVar(&s.network, "network", ebpf.DefaultCIDR, "private `range` that sandboxes' addresses come from")
@@ -91,6 +95,9 @@ func (s *settings) load(flags *pflag.FlagSet, lookup func(string) (string, bool)
 		return err
 	}
 	if s.guestDir, err = filepath.Abs(cmp.Or(s.guestDir, filepath.Join(s.home, "guest"))); err != nil {
+		return err
+	}
+	if s.cacheDir, err = filepath.Abs(cmp.Or(s.cacheDir, storage.Dirs(s.home).Cache())); err != nil {
 		return err
 	}
 	return s.check()
@@ -188,6 +195,8 @@ func (s *settings) check() error {
 		return fmt.Errorf("gc-interval must be 0 or at least 1s, not %v", s.gcInterval)
 	case s.stagingMB != 0 && (s.stagingMB < 256 || s.stagingMB > 1<<30):
 		return fmt.Errorf("staging-mb must be from 256 to %d, not %d", 1<<30, s.stagingMB)
+	case s.cacheMB < 0 || s.cacheMB > cache.MaxLimit>>20:
+		return fmt.Errorf("cache-mb must be from %d to %d, not %d", cache.MinLimit>>20, cache.MaxLimit>>20, s.cacheMB)
 	}
 	return nil
 }
