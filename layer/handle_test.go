@@ -28,8 +28,8 @@ func TestReplaceWaitsForReadsButDoesNotBlockThem(t *testing.T) {
 	}
 	close(release)
 	wg.Wait()
-	if !slices.Equal(h.Extents(), l.Extents()) {
-		t.Error("the extents changed")
+	if !slices.Equal(h.Extents(), full(want).Extents()) {
+		t.Error("the extents are not those of the new backing")
 	}
 
 	check(h.Close())
