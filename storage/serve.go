@@ -87,6 +87,7 @@ func newService(cfg Config, registries Registries, teardown *undo.Stack) (*servi
 	teardown.Push(s.detachAll)
 	s.layers = &layerTable{ctx: s.ctx, dirs: dirs, packed: packed, entries: map[string]*layerEntry{}}
 	s.views = &viewTable{layers: s.layers, fs: s.fs, views: map[viewKey]*view{}}
+	teardown.Do(func() { s.stop(); s.views.prefetching.Wait() })
 	return s, nil
 }
 

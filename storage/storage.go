@@ -66,6 +66,8 @@ func (d Dirs) cuts() string    { return filepath.Join(d.work(), "layers") }
 type Stack struct {
 	Size   int64
 	Layers []Layer
+	// Traced has what a start reads of it recorded, to be fetched ahead of the next.
+	Traced bool
 }
 
 // Layer is a layer's name, and what is known of its durable copy.

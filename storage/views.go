@@ -33,15 +33,17 @@ type view struct {
 	open  sync.Once
 	err   error
 	stack *layer.Stack
-	path  string // of the exported file
+	path  string      // of the exported file
+	ahead *prefetcher // may be nil
 	undo  undo.Stack
 }
 
 type viewKey [sha256.Size]byte
 
-// keyOf goes by names alone, since a layer reads the same before and after its commit.
+// keyOf goes by names alone, since a layer reads the same before and after its commit. A traced
+// disk has a view of its own, so that it records no build's reads.
 func keyOf(s Stack, export bool) viewKey {
-	text := fmt.Append(nil, s.Size, export)
+	text := fmt.Append(nil, s.Size, export, s.Traced && !export)
 	for _, l := range s.Layers {
 		text = fmt.Appendf(text, " %s", l.Name)
 	}
@@ -51,6 +53,8 @@ func keyOf(s Stack, export bool) viewKey {
 type viewTable struct {
 	layers *layerTable
 	fs     *pagecache.FS
+	// prefetching ends with the layers' context.
+	prefetching sync.WaitGroup
 
 	mu    sync.Mutex
 	views map[viewKey]*view
@@ -84,19 +88,23 @@ func (t *viewTable) acquire(s Stack, export, keep bool) (*view, error) {
 		t.views[key] = v
 	} else if v.refs == 0 {
 		t.idle = slices.DeleteFunc(t.idle, func(idle *view) bool { return idle == v })
+		if v.ahead != nil {
+			v.ahead.enter()
+		}
 	}
 	v.refs++
 	v.keep = v.keep || keep
 	t.mu.Unlock()
 
-	v.open.Do(func() { v.err = t.build(v, s.Size, export) })
+	v.open.Do(func() { v.err = t.build(v, s, export) })
 	if v.err != nil {
 		return nil, errors.Join(v.err, t.release(v))
 	}
 	return v, nil
 }
 
-func (t *viewTable) build(v *view, size int64, export bool) error {
+func (t *viewTable) build(v *view, s Stack, export bool) error {
+	v.ahead = t.startPrefetcher(s)
 	layers := make([]layer.Layer, len(v.layers))
 	var opening errgroup.Group
 	opening.SetLimit(openers)
@@ -108,10 +116,16 @@ func (t *viewTable) build(v *view, size int64, export bool) error {
 			return err
 		})
 	}
+	if v.ahead != nil {
+		v.undo.Do(v.ahead.stop)
+	}
 	if err := opening.Wait(); err != nil {
 		return err
 	}
-	v.stack = layer.NewStack(size, layers...)
+	v.stack = layer.NewStack(s.Size, layers...)
+	if v.ahead != nil {
+		v.ahead.opened(v.stack)
+	}
 	if !export {
 		return nil
 	}
@@ -132,6 +146,9 @@ func (t *viewTable) release(v *view) error {
 	t.mu.Lock()
 	if v.refs--; v.refs == 0 {
 		t.idle = append(t.idle, v)
+		if v.ahead != nil {
+			v.ahead.leave()
+		}
 	}
 	excess := len(t.idle) - maxIdleViews
 	closing := t.evictLocked(func(idle *view) bool {

@@ -179,6 +179,12 @@ func (c *Cache) Evict(name string) {
 	}
 }
 
+// Has reports whether anything is kept under a name.
+func (c *Cache) Has(name string) bool {
+	s := c.intact()
+	return s != nil && s.has(hashOf(name))
+}
+
 // Stats may be called at any time.
 func (c *Cache) Stats() Stats {
 	st := Stats{Limit: c.cfg.Limit, Misses: c.misses.Load(), FetchedBytes: c.fetched.Load(), Requests: c.requests.Load()}

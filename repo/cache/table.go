@@ -96,6 +96,12 @@ func (t *table) find(k key) (ref, entry, bool) {
 	return t.refTo(slot), t.entries[slot], true
 }
 
+func (t *table) has(name uint64) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.names[name] != nil
+}
+
 func (t *table) refTo(slot uint32) ref {
 	return ref(t.states[slot].Load()>>genShift<<genShift) | ref(slot)
 }

@@ -153,6 +153,10 @@ func (b *blanks) add(snap *snapshot.Snapshot) error {
 
 // Unmounted starts a machine of disk's shape whose guest has the disk but has not mounted it.
 func (r *Runtime) Unmounted(ctx context.Context, disk *snapshot.Snapshot, identity api.Init) (*Machine, error) {
+	return r.unmounted(ctx, disk, identity, false)
+}
+
+func (r *Runtime) unmounted(ctx context.Context, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
 	blank, err := r.blank(ctx, disk.Shape)
 	if err != nil {
 		return nil, err
@@ -160,15 +164,15 @@ func (r *Runtime) Unmounted(ctx context.Context, disk *snapshot.Snapshot, identi
 	defer blank.Release()
 	defaults := disk.Defaults.With(defaultsOf(identity))
 	identity.EnvVars, identity.DefaultUser, identity.DefaultWorkdir = defaults.Env, defaults.User, defaults.Workdir
-	m, err := r.restore(ctx, blank, disk, identity, true)
+	m, err := r.restore(ctx, blank, disk, identity, popular)
 	if err == nil {
 		m.unmounted = true
 	}
 	return m, err
 }
 
-func (r *Runtime) startFromDisk(ctx context.Context, disk *snapshot.Snapshot, identity api.Init) (*Machine, error) {
-	m, err := r.Unmounted(ctx, disk, identity)
+func (r *Runtime) startFromDisk(ctx context.Context, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
+	m, err := r.unmounted(ctx, disk, identity, popular)
 	if err != nil {
 		return nil, err
 	}

@@ -23,6 +23,7 @@ type Machine struct {
 	origins     []*snapshot.Snapshot // hold the layers that it starts on
 	startMemory []string             // the layers of the file that the VMM maps
 	unmounted   bool                 // its guest has not been given its disk as a root
+	popularDisk bool                 // others are likely to start on the same disk, and to read the same of it
 
 	vm    vmm.VM
 	disk  *storage.Attachment
@@ -87,9 +88,9 @@ func (m *Machine) attach(uid int, keepCached bool) error {
 	both.Go(func() (err error) {
 		m.disk, err = m.rt.storage.Attach(storage.AttachArgs{
 			VM:     m.id,
-			Disk:   storage.Stack{Size: storage.DiskSize, Layers: m.rt.snapshots.Describe(from.Disk)},
-			Tools:  storage.Stack{Size: from.ToolsBytes, Layers: m.rt.snapshots.Describe(from.Tools)},
-			Memory: storage.Stack{Size: from.MemoryBytes(), Layers: m.rt.snapshots.Describe(from.Memory)},
+			Disk:   storage.Stack{Size: storage.DiskSize, Layers: m.rt.snapshots.Describe(from.Disk), Traced: m.popularDisk},
+			Tools:  storage.Stack{Size: from.ToolsBytes, Layers: m.rt.snapshots.Describe(from.Tools), Traced: true},
+			Memory: storage.Stack{Size: from.MemoryBytes(), Layers: m.rt.snapshots.Describe(from.Memory), Traced: keepCached},
 			// Blocks are rewritten in place, so only writes beyond the filesystem can reach this.
 			Quota: int64(from.DiskMB+64) << 20,
 			Keep:  keepCached,

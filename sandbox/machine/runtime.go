@@ -79,12 +79,13 @@ func (r *Runtime) Wait() { r.machines.Wait() }
 // is given to the blank snapshot of its shape.
 func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
 	if snap.DiskOnly() {
-		return r.startFromDisk(ctx, snap, identity)
+		return r.startFromDisk(ctx, snap, identity, popular)
 	}
 	return r.restore(ctx, snap, snap, identity, popular)
 }
 
 // restore starts a machine with snap's memory and VMM state, and disk's disk.
+// popular is said of disk. If snap is another it is a blank, and those always are.
 func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
 	saved, err := snap.Saved()
 	if err != nil {
@@ -108,7 +109,8 @@ func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, id
 	// loses nothing. An emulated guest with several CPUs now and then panics as it wakes.
 	for retry := true; ; retry = false {
 		m := r.newMachine(from, snap, disk)
-		err := m.wake(ctx, saved, identity, popular)
+		m.popularDisk = popular
+		err := m.wake(ctx, saved, identity, popular || snap != disk)
 		if err == nil {
 			return m, nil
 		}
