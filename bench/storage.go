@@ -86,6 +86,9 @@ type StorageConfig struct {
 	HostCPU  string
 	Dir      string // each part makes a directory in it
 	Progress io.Writer
+
+	// StorageCommand is as storage.Config.Command.
+	StorageCommand []string
 }
 
 // storageRun is a run's settings, and what it has found so far.
@@ -106,6 +109,7 @@ type part struct {
 var parts = []part{
 	{"cold", (*storageRun).coldLacks, (*storageRun).cold},
 	{"churn", nil, (*storageRun).churn},
+	{"device", (*storageRun).deviceLacks, (*storageRun).device},
 }
 
 // StorageParts names what RunStorage can measure.

@@ -17,6 +17,8 @@ type StorageReport struct {
 
 	Cold  *ColdReport  `json:"cold,omitempty"`
 	Churn *ChurnReport `json:"churn,omitempty"`
+
+	Device *DeviceReport `json:"device,omitempty"`
 }
 
 // NotRun is a part that could not run here.
@@ -34,6 +36,9 @@ func (r StorageReport) Print(w io.Writer) error {
 	}
 	if r.Churn != nil {
 		r.Churn.print(table, r.Load)
+	}
+	if r.Device != nil {
+		r.Device.print(table, r.Load)
 	}
 	for _, n := range r.NotRun {
 		fmt.Fprintf(table, "\nNOT RUN: %s: %s\n", n.Part, n.Reason)

@@ -50,6 +50,7 @@ func benchStorageCommand(s *settings) *cobra.Command {
 		}
 		report, err := bench.RunStorage(cmd.Context(), bench.StorageConfig{
 			StorageLoad: load, Start: s.startForBench, Guest: s.base, HostCPU: cpuModel(), Dir: dir, Progress: cmd.ErrOrStderr(),
+			StorageCommand: []string{"/proc/self/exe", storageCommandName},
 		})
 		if err := errors.Join(err, os.RemoveAll(dir)); err != nil {
 			return err
