@@ -18,12 +18,14 @@ var (
 	sandboxBucket = []byte("sandboxes")
 	nodeBucket    = []byte("node")
 	nodeKey       = []byte("id")
+	tokenKey      = []byte("token")
 )
 
 // Records is the node's database of sandboxes. Every change is synced.
 type Records struct {
-	db   *bbolt.DB
-	node string
+	db    *bbolt.DB
+	node  string
+	token string
 }
 
 type storedRecord struct {
@@ -46,7 +48,7 @@ func OpenRecords(path string) (*Records, error) {
 		if err != nil {
 			return err
 		}
-		if r.node = string(node.Get(nodeKey)); r.node != "" {
+		if r.node, r.token = string(node.Get(nodeKey)), string(node.Get(tokenKey)); r.node != "" {
 			return nil
 		}
 		r.node = ident.New()
@@ -61,6 +63,15 @@ func OpenRecords(path string) (*Records, error) {
 
 // Node identifies this database, and so the node.
 func (r *Records) Node() string { return r.node }
+
+// Token is what ties these records to one repository.
+func (r *Records) Token() string { return r.token }
+
+// SetToken must come before any concurrent use.
+func (r *Records) SetToken(token string) error {
+	r.token = token
+	return r.db.Update(func(tx *bbolt.Tx) error { return tx.Bucket(nodeBucket).Put(tokenKey, []byte(token)) })
+}
 
 // Close closes the database.
 func (r *Records) Close() error { return r.db.Close() }

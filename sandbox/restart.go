@@ -44,6 +44,9 @@ func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) (err error) {
 		if err == nil {
 			s.follow(s.paused)
 			go m.followCompaction(s, s.paused)
+		} else if errors.Is(err, snapshot.ErrUnreadable) {
+			m.setAside(s, snapshots.KeepInherited(), err)
+			return nil
 		} else if !errors.Is(err, snapshot.ErrLost) {
 			return err // going on would unpin its layers
 		}
@@ -57,6 +60,17 @@ func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) (err error) {
 		m.schedule(s)
 	}
 	return nil
+}
+
+// setAside shows a sandbox as lost, but keeps its record and its layers until it is
+// killed, so that it comes back if its manifest is put right.
+func (m *Manager) setAside(s *sandbox, release func(), cause error) {
+	s.set(func() {
+		s.release = release
+		s.record.State, s.record.Cause, s.record.Suspended = Lost, cause.Error(), false
+		s.record.AutoPause, s.record.Retention = true, 0
+	})
+	m.announce(s.record.ID, slog.LevelError, "sandbox lost", "cause", s.record.Cause)
 }
 
 // each runs fn as an operation on every sandbox, limit at a time, and joins the errors.

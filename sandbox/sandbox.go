@@ -128,7 +128,8 @@ type sandbox struct {
 	hearing singleflight.Group
 
 	// Guarded by op.
-	timer *time.Timer
+	timer   *time.Timer
+	release func() // of what is kept for it while it is set aside
 
 	// Written under both op and mu, so read under either.
 	mu       sync.Mutex

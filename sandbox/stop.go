@@ -117,6 +117,9 @@ func (m *Manager) remove(s *sandbox) error {
 		vm.Stop()
 	}
 	s.paused.Release()
+	if s.release != nil {
+		s.release()
+	}
 	m.announce(s.record.ID, slog.LevelInfo, "sandbox killed")
 	m.journal.end(s.record.ID)
 	return nil

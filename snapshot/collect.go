@@ -2,9 +2,9 @@ package snapshot
 
 // Any node may collect at any time, beside any other, and no lock is needed:
 //
-//   - A collector posts a notice. While any is posted, no node unpins. So a
-//     snapshot that moves from one name to another, behind the collector's back,
-//     is found among the pins.
+//   - A collector posts a notice. A node unpins a thing only when the notices that it
+//     saw after letting go of it are gone. So a snapshot that moves from one name to
+//     another, behind the collector's back, is found among the pins.
 //   - It lists the objects, then reads the names, then the pins. An object is
 //     pinned before it is written, so one that is half of a commit is safe.
 //   - It posts what it has condemned, reads the pins again, and deletes what is
@@ -17,6 +17,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"agentenv/repo"
@@ -123,12 +124,13 @@ func (s *Store) sweep(ctx context.Context, n *notice, garbage []sized, c *Collec
 	for i, o := range garbage {
 		units[i] = o.unit()
 	}
-	if err := n.condemn(ctx, units); err != nil {
-		return err
-	}
 	pinned := map[unit]bool{}
-	if err := readPins(ctx, s.repo, "", func(_ string, units []unit) { mark(pinned, units) }); err != nil {
-		return err
+	err := n.condemn(ctx, units)
+	if err == nil {
+		err = readPins(ctx, s.repo, "", func(_ string, units []unit) { mark(pinned, units) })
+	}
+	if err != nil {
+		return errors.Join(err, n.acquit())
 	}
 	var manifests, parts []sized
 	for _, o := range garbage {
@@ -141,15 +143,24 @@ func (s *Store) sweep(ctx context.Context, n *notice, garbage []sized, c *Collec
 			parts = append(parts, o)
 		}
 	}
+	var unsure atomic.Bool // a deletion that failed may yet happen, so the list must stay
 	for _, objects := range [][]sized{manifests, parts} {
-		if err := forEach(ctx, objects, func(o sized) error { return s.deleteGarbage(n, o.object) }); err != nil {
+		err = forEach(ctx, objects, func(o sized) error {
+			err := s.deleteGarbage(n, o.object)
+			unsure.CompareAndSwap(false, err != nil)
 			return err
+		})
+		if err != nil {
+			break
 		}
 		for _, o := range objects {
 			c.Freed.add(o.size)
 		}
 	}
-	return nil
+	if unsure.Load() {
+		return err
+	}
+	return errors.Join(err, n.acquit())
 }
 
 // deleteGarbage is not cancelled: the notice must outlast a deletion that may yet happen.
@@ -160,7 +171,8 @@ func (s *Store) deleteGarbage(n *notice, o object) error {
 	if err := s.repo.Delete(context.Background(), o.kind, o.name); err != nil || o.kind != repo.Layers {
 		return err
 	}
-	return s.backend.Drop(o.name)
+	_ = s.backend.Drop(o.name) // the cache evicts it in time anyway
+	return nil
 }
 
 // tidy removes what nodes that died have left.

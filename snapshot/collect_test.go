@@ -133,9 +133,58 @@ func TestWhatIsCondemnedIsNotTaken(t *testing.T) {
 		time.Sleep(time.Millisecond)
 	}
 	time.Sleep(100 * time.Millisecond)
-	must(t, errors.Join(collector.repo.Delete(t.Context(), repo.Layers, snap.Memory[0]), notice.withdraw()))
+	must(t, errors.Join(collector.repo.Delete(t.Context(), repo.Layers, snap.Memory[0]), notice.acquit(), notice.withdraw()))
 	if err := <-taken; !Gone(err) {
 		t.Fatalf("a snapshot that was being deleted gave %v", err)
+	}
+}
+
+func TestADeletionThatFailedStaysCondemned(t *testing.T) {
+	collector, other, snap := unnamed(t)
+	notice, err := collector.postNotice(t.Context())
+	must(t, err)
+	// No name so long is valid, so its deletion fails as one that timed out would.
+	garbage := []sized{{object: object{repo.Layers, snap.Memory[0]}}, {object: object{repo.Manifests, strings.Repeat("x", 200)}}}
+	if collector.sweep(t.Context(), notice, garbage, new(Collection)) == nil {
+		t.Fatal("the sweep succeeded")
+	}
+	must(t, notice.withdraw())
+	collector.gc()
+	collector.restart()
+	if lists, err := posted(t.Context(), other.repo, true); err != nil || len(lists) != 1 {
+		t.Fatalf("got the lists %v, %v", lists, err)
+	}
+}
+
+func TestCollectionsThatOverlapDoNotKeepPinsForEver(t *testing.T) {
+	collector, other, snap := unnamed(t)
+	taken, err := other.take(snap.ID)
+	must(t, err)
+	first, err := collector.postNotice(t.Context())
+	must(t, err)
+	taken.Release()
+	other.stopLingering()
+	if err := other.trim(t.Context()); !errors.Is(err, errCollecting) {
+		t.Fatalf("got %v", err)
+	}
+	second, err := collector.postNotice(t.Context())
+	must(t, errors.Join(err, first.withdraw(), other.trim(t.Context()), second.withdraw()))
+	if pins := other.list(repo.Pins); len(pins) > 0 {
+		t.Fatalf("%v are left", pins)
+	}
+}
+
+func TestANameKeepsItsFallbackThroughARestart(t *testing.T) {
+	n := newNode(t)
+	old := n.addDurable(nil)
+	n.name("a", old)
+	n.layers.set(func() { n.layers.down = true })
+	n.name("a", n.add(nil))
+	n.restart()
+	next := n.add(nil)
+	n.name("a", next)
+	if got, err := n.shelf.Read("a"); err != nil || got.Pointer != (Pointer{next.ID, old.ID}) {
+		t.Fatalf("got %+v, %v", got, err)
 	}
 }
 
@@ -152,6 +201,8 @@ func TestANameKeepsItsLastDurableSnapshot(t *testing.T) {
 	other := n.peer()
 	other.gc()
 	must(t, other.whole(old))
+	_, err := other.shelf.Update("a", nil, func(*tag) error { return nil }) // it is still the first node's to finish
+	must(t, err)
 	arrived := make(chan error, 1)
 	go func() {
 		snap, err := other.resolve("a")
@@ -160,6 +211,7 @@ func TestANameKeepsItsLastDurableSnapshot(t *testing.T) {
 		}
 		arrived <- err
 	}()
+	time.Sleep(50 * time.Millisecond)
 	n.layers.set(func() { n.layers.down = false })
 	must(t, <-arrived)
 	n.awaitOnly(next)

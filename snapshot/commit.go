@@ -53,6 +53,9 @@ func (s *Store) commitUntilDone(snap *Snapshot) error {
 
 func (s *Store) commit(snap *Snapshot) error {
 	ctx := context.Background()
+	if err := s.stillKnown(ctx); err != nil {
+		return err
+	}
 	if err := s.pins.write(snap.units()...); err != nil {
 		return err
 	}
@@ -152,17 +155,17 @@ func (s *Store) commitLayer(snap *Snapshot, below []string, name string) error {
 }
 
 // commitArgs offers a layer those below it that it may absorb: not the bottom
-// one, and none from the first that Derive made, since others look for those by name.
+// one, and none from the first that a lasting step made, since others look for those by name.
 func (s *Store) commitArgs(below []string, name string) storage.CommitArgs {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	args := storage.CommitArgs{Name: name}
-	if s.layers[name].Origin.Key != "" {
+	if s.layers[name].Origin.lasting() {
 		return args
 	}
 	for i, lower := range slices.Backward(s.withoutAbsorbedLocked(below)) {
 		l := s.layers[lower]
-		if i == 0 || l.Origin.Key != "" {
+		if i == 0 || l.Origin.lasting() {
 			args.Floor = lower
 			break
 		}

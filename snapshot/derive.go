@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	"agentenv/repo"
@@ -14,9 +15,13 @@ import (
 
 // origin says how a layer was made: Key digests the disk below it and the recipe.
 type origin struct {
-	Key string    `json:"key"`
-	At  time.Time `json:"at"`
+	Key      string    `json:"key"`
+	At       time.Time `json:"at"`
+	Fleeting bool      `json:"fleeting,omitempty"`
 }
+
+// lasting reports whether there is an origin, and other nodes may look for the layer by it.
+func (o origin) lasting() bool { return o.Key != "" && !o.Fleeting }
 
 // Step is a way to add one layer to a disk.
 type Step struct {
@@ -24,6 +29,8 @@ type Step struct {
 	Recipe string
 	// Fresh runs Make even if its result is known, and has the new one used from then on.
 	Fresh bool
+	// Fleeting keeps the result to this node, and lets compaction absorb it.
+	Fleeting bool
 	// Make returns a held snapshot whose disk is the one below and at most one more layer.
 	Make func() (*Snapshot, error)
 }
@@ -38,11 +45,21 @@ func (s *Store) Derive(ctx context.Context, parent *Snapshot, step Step) (_ *Sna
 		return nil, false, err
 	}
 	defer done()
-	if !step.Fresh {
-		if snap := s.reuse(ctx, key, next); snap != nil {
-			return snap, true, nil
+	snap, latest := s.ours(key, next)
+	if snap != nil && !step.Fresh {
+		done() // the others need not wait for the repository as well
+	}
+	if !step.Fleeting {
+		if theirs := s.theirs(ctx, key); theirs.Facts.Origin.At.After(latest) {
+			if latest = theirs.Facts.Origin.At; !step.Fresh {
+				snap = s.prefer(theirs, next, snap)
+			}
 		}
 	}
+	if snap != nil && !step.Fresh {
+		return snap, true, nil
+	}
+	snap.Release()
 
 	made, err := step.Make()
 	if err != nil {
@@ -54,12 +71,20 @@ func (s *Store) Derive(ctx context.Context, parent *Snapshot, step Step) (_ *Sna
 	switch n := len(made.Disk) - 1; {
 	case slices.Equal(top(made.Disk), top(parent.Disk)):
 	case n >= 0 && slices.Equal(top(made.Disk[:n]), top(parent.Disk)):
-		s.indexLocked(made.Disk[n], origin{key, time.Now().UTC()})
+		s.indexLocked(made.Disk[n], origin{key, Later(latest), step.Fleeting})
 	default:
 		return nil, false, fmt.Errorf("a step made the disk %v out of %v", made.Disk, parent.Disk)
 	}
 	next.Disk = made.Disk
 	return s.borrowLocked(next), false, nil
+}
+
+// Later is now, unless another node's clock has dated something after that.
+func Later(than time.Time) time.Time {
+	if now := time.Now().UTC(); now.After(than) {
+		return now
+	}
+	return than.Add(time.Nanosecond)
 }
 
 // top is the last of names, if there is one.
@@ -88,12 +113,12 @@ func (s *Store) takeTurn(ctx context.Context, key string) (done func(), err erro
 			return nil, ctx.Err()
 		}
 	}
-	return func() {
+	return sync.OnceFunc(func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(s.deriving, key)
 		close(mine)
-	}, nil
+	}), nil
 }
 
 // derivation is how other nodes find a layer by its origin's key. It keeps nothing from being collected.
@@ -103,37 +128,45 @@ type derivation struct {
 	Facts   layerFacts `json:"facts"`
 }
 
-// reuse returns below with the latest layer that has this key on top, if there is one.
-func (s *Store) reuse(ctx context.Context, key string, below Manifest) (snap *Snapshot) {
-	over := func(name string) *Snapshot {
-		m := below
-		m.Disk = append(slices.Clip(m.Disk), name)
-		return s.borrowLocked(m)
-	}
-	var ours origin
-	s.mu.Lock()
-	if name, known := s.derived[key]; known {
-		snap, ours = over(name), s.layers[name].Origin
-	}
-	s.mu.Unlock()
+func (s *Store) overLocked(below Manifest, name string) *Snapshot {
+	below.Disk = append(slices.Clip(below.Disk), name)
+	snap := s.borrowLocked(below)
+	s.layers[name].Common = true
+	return snap
+}
 
-	// This is only a cache, so a step whose entry is unusable is done again.
+// ours returns below under this node's layer for a key, if it has one, and when that was made.
+func (s *Store) ours(key string, below Manifest) (*Snapshot, time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	name, known := s.derived[key]
+	if !known {
+		return nil, time.Time{}
+	}
+	return s.overLocked(below, name), s.layers[name].Origin.At
+}
+
+// theirs is the repository's entry for a key. That is only a cache, so one that is unusable counts as none.
+func (s *Store) theirs(ctx context.Context, key string) (d derivation) {
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
-	var theirs derivation
-	if read(ctx, s.repo, repo.Derived, key, &theirs) != nil || theirs.Facts.Origin.Key != key ||
-		!theirs.Facts.Durable() || !validName.MatchString(theirs.Layer) || !theirs.Facts.Origin.At.After(ours.At) {
-		return snap
+	if read(ctx, s.repo, repo.Derived, key, &d) != nil || d.Facts.Origin.Key != key || !d.Facts.Durable() || !validName.MatchString(d.Layer) {
+		return derivation{}
 	}
+	return d
+}
+
+// prefer returns below under d's layer in place of snap, which may be nil, unless that layer is gone.
+func (s *Store) prefer(d derivation, below Manifest, snap *Snapshot) *Snapshot {
 	var objects []object
-	if !theirs.Facts.Foreign() {
-		objects = []object{{repo.Layers, theirs.Layer}}
+	if !d.Facts.Foreign() {
+		objects = []object{{repo.Layers, d.Layer}}
 	}
-	_ = s.pinning([]unit{layerUnit(theirs.Layer)}, objects, func() {
+	_ = s.pinning([]unit{layerUnit(d.Layer)}, objects, func() {
 		older := snap
-		snap = over(theirs.Layer)
-		s.learnLocked(theirs.Layer, theirs.Facts)
-		s.layers[theirs.Layer].shared, s.layers[theirs.Layer].indexed = true, true
+		snap = s.overLocked(below, d.Layer)
+		s.learnLocked(d.Layer, d.Facts)
+		s.layers[d.Layer].shared, s.layers[d.Layer].indexed = true, true
 		if older != nil {
 			older.releaseLocked()
 		}
@@ -146,7 +179,7 @@ func (s *Store) publishOrigins(snap *Snapshot) {
 	var fresh []derivation
 	s.mu.Lock()
 	for _, name := range snap.layers() {
-		if l := s.layers[name]; l.shared && l.Durable() && !l.indexed && s.derived[l.Origin.Key] == name {
+		if l := s.layers[name]; l.shared && l.Durable() && !l.indexed && l.Origin.lasting() && s.derived[l.Origin.Key] == name {
 			l.indexed, fresh = true, append(fresh, derivation{formatVersion, name, l.layerFacts})
 		}
 	}

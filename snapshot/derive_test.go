@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"agentenv/internal/ident"
 	"agentenv/repo"
@@ -108,5 +109,35 @@ func TestOneCallerDerivesForAllUnlessItFails(t *testing.T) {
 	callers.Wait()
 	if made.Load() != 1 || failures.Load() != 3 {
 		t.Fatalf("it was made %d times, and %d callers failed", made.Load(), failures.Load())
+	}
+}
+
+func TestAFreshStepBeatsOneDatedByAFastClock(t *testing.T) {
+	n := newNode(t)
+	stale := n.wantRuns(1, "a")
+	n.mu.Lock()
+	n.Store.layers[stale.Disk[0]].Origin.At = time.Now().Add(time.Hour)
+	n.mu.Unlock()
+	fresh, _ := n.chain(true, "a")
+	if again := n.wantRuns(0, "a"); !slices.Equal(again.Disk, fresh.Disk) {
+		t.Fatalf("got %v, want %v", again.Disk, fresh.Disk)
+	}
+}
+
+func TestFleetingStepsAreCompacted(t *testing.T) {
+	n := newNode(t)
+	n.layers.absorb = maxLayers
+	disk := n.wantRuns(2, "a", "b")
+	for range 3 {
+		step := n.step(disk, "write out", new(atomic.Int32))
+		step.Fleeting = true
+		var err error
+		disk, _, err = n.Derive(t.Context(), disk, step)
+		must(t, err)
+	}
+	kept, err := disk.Keep()
+	must(t, errors.Join(err, kept.Durability.Wait(t.Context())))
+	if got := kept.Compacted().Disk; len(got) != 3 {
+		t.Fatalf("got the layers %v", got)
 	}
 }

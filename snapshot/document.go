@@ -34,7 +34,7 @@ type document struct {
 // layerFacts is what a manifest says of one layer.
 type layerFacts struct {
 	storage.Stored
-	// Origin is set if Derive made it. Compaction leaves such layers as they are.
+	// Origin is set if Derive made it. Compaction leaves those of lasting steps as they are.
 	Origin origin `json:"origin,omitzero"`
 	// Common says that more than one line of snapshots may have it.
 	Common bool `json:"common,omitempty"`
@@ -88,12 +88,17 @@ func (d *document) objects() []object {
 	return objects
 }
 
+// ErrUnreadable means that a manifest is there, but is damaged or of a later release.
+var ErrUnreadable = errors.New("the manifest is not usable")
+
 // readDocument reads a manifest in the repository.
 func (s *Store) readDocument(ctx context.Context, id string) (document, error) {
 	data, err := s.repo.Read(ctx, repo.Manifests, manifestName(id))
 	var doc document
 	if err == nil {
-		doc, err = parseDocument(id, data, false)
+		if doc, err = parseDocument(id, data, false); err != nil {
+			err = fmt.Errorf("%w: %w", ErrUnreadable, err)
+		}
 	}
 	return doc, unreadable(repo.Manifests, manifestName(id), err)
 }

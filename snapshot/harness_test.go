@@ -84,6 +84,15 @@ type node struct {
 	shelf  *Shelf[tag]
 }
 
+type token string
+
+func (t *token) Token() string { return string(*t) }
+
+func (t *token) SetToken(next string) error {
+	*t = token(next)
+	return nil
+}
+
 // tag is the simplest record.
 type tag struct{ Pointer }
 
@@ -106,7 +115,7 @@ func newNodeOn(t *testing.T, dir string) *node {
 	r, err := repo.Open(t.Context(), repo.Config{Dir: dir, Owner: id})
 	must(t, err)
 	n := &node{t: t, dir: dir, layers: &layers{repo: r, staged: map[string]bool{}}}
-	n.cfg = Config{Repo: r, Layers: n.layers, Staged: t.TempDir(), Node: id}
+	n.cfg = Config{Repo: r, Layers: n.layers, Staged: t.TempDir(), Node: id, Tokens: new(token)}
 	n.open()
 	must(t, n.Sweep())
 	t.Cleanup(func() { _ = n.Close() }) // some tests leave a snapshot lost

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"agentenv/internal/format"
+	"agentenv/internal/ident"
 	"agentenv/repo"
 )
 
@@ -34,11 +35,71 @@ type Node struct {
 type storedNode struct {
 	Version int `json:"version"`
 	Node
+	Token string `json:"token"`
 }
 
-func (s *Store) announce(ctx context.Context, stopped bool) error {
+// Tokens keeps, with a node's own records, the token that it gave the repository
+// that it last joined. It tells that one from any other that has seen the node.
+type Tokens interface {
+	Token() string
+	SetToken(string) error
+}
+
+var errForgotten = errors.New("the repository no longer knows this node, and may have deleted what it held")
+
+// membership returns errForgotten unless the repository has this node's token.
+func (s *Store) membership(ctx context.Context) (repo.Version, error) {
+	var node storedNode
+	data, version, err := s.repo.Load(ctx, repo.Nodes, s.node)
+	if err == nil {
+		err = format.Open(data, formatVersion, &node)
+	}
+	if missing(err) || err == nil && node.Token != s.tokens.Token() {
+		return version, errForgotten
+	}
+	return version, unreadable(repo.Nodes, s.node, err)
+}
+
+// join makes this node known to the repository.
+func (s *Store) join() error {
+	if s.known {
+		return s.announce(s.ctx, false)
+	}
+	if err := s.tokens.SetToken(ident.New()); err != nil {
+		return err
+	}
+	s.announced.Store(new(time.Now()))
+	return write(s.ctx, s.repo, repo.Nodes, s.node, s.self(false))
+}
+
+func (s *Store) self(stopped bool) storedNode {
 	host, _ := os.Hostname() // it is only for people
-	return write(ctx, s.repo, repo.Nodes, s.node, storedNode{formatVersion, Node{s.node, host, time.Now().UTC(), stopped}})
+	return storedNode{formatVersion, Node{s.node, host, time.Now().UTC(), stopped}, s.tokens.Token()}
+}
+
+// announce says that this node is there, unless it has been forgotten.
+func (s *Store) announce(ctx context.Context, stopped bool) error {
+	start := time.Now()
+	version, err := s.membership(ctx)
+	if err != nil {
+		return err
+	}
+	data, err := format.Seal(s.self(stopped))
+	if err == nil {
+		err = s.repo.Swap(ctx, repo.Nodes, s.node, version, data)
+	}
+	if err == nil {
+		s.announced.Store(&start)
+	}
+	return err
+}
+
+// stillKnown asks the repository only if this node has been silent for nearly long enough to be forgotten.
+func (s *Store) stillKnown(ctx context.Context) error {
+	if since(*s.announced.Load()) < silentAfter-announceEvery {
+		return nil
+	}
+	return s.announce(ctx, false)
 }
 
 // signOff leaves pinned only what is still held. A store that was never swept does not know what that is.

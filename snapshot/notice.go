@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
+	"agentenv/internal/ident"
 	"agentenv/repo"
 )
 
@@ -19,13 +21,17 @@ const (
 	deadAfter   = 10 * time.Minute
 )
 
-// notice tells other nodes that this one is collecting.
+// notice tells other nodes that this one is collecting. It is an object NODE.ID, and
+// beside it a list NODE.ID.N of what is condemned. No name is used for two contents,
+// since a write that was given up may still arrive.
 type notice struct {
 	store *Store
+	name  string
 	stop  func()
 
 	mu        sync.Mutex // held across its writes
-	condemned []unit
+	lists     int
+	condemned []unit // nil while no list is posted
 	renewed   time.Time
 	lapsed    bool
 }
@@ -36,38 +42,52 @@ type storedNotice struct {
 }
 
 func (s *Store) postNotice(ctx context.Context) (*notice, error) {
-	n := &notice{store: s, renewed: time.Now()}
-	n.stop = repeat(ctx, renewEvery, func(ctx context.Context) {
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		_ = n.renewLocked(ctx) // check finds out
-	})
-	if err := n.condemn(ctx, nil); err != nil {
+	n := &notice{store: s, name: s.node + "." + ident.New(), renewed: time.Now()}
+	n.stop = repeat(ctx, renewEvery, func(ctx context.Context) { _ = n.renew(ctx) }) // check finds out
+	if err := n.renew(ctx); err != nil {
 		return nil, errors.Join(err, n.withdraw())
 	}
 	return n, nil
 }
 
+func (n *notice) listLocked() string { return fmt.Sprint(n.name, ".", n.lists) }
+
+func isList(e repo.Entry) bool { return strings.Count(e.Name, ".") > 1 }
+
+// condemn posts a list, which stays until acquit, or else until it lapses.
 func (n *notice) condemn(ctx context.Context, units []unit) error {
 	n.mu.Lock()
+	n.lists, n.condemned = n.lists+1, units
+	n.mu.Unlock()
+	return n.renew(ctx)
+}
+
+// acquit takes the list down. No deletion of what is on it may be under way.
+func (n *notice) acquit() error {
+	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.condemned = units
-	return n.renewLocked(ctx)
+	n.condemned = nil
+	return n.store.repo.Delete(n.store.grace, repo.Collectors, n.listLocked())
 }
 
-func (n *notice) renewLocked(ctx context.Context) error {
+func (n *notice) renew(ctx context.Context) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	start := time.Now()
-	if err := write(ctx, n.store.repo, repo.Collectors, n.store.node, storedNotice{formatVersion, n.condemned}); err != nil {
-		return err
+	err := write(ctx, n.store.repo, repo.Collectors, n.name, storedNotice{Version: formatVersion})
+	if err == nil && n.condemned != nil {
+		err = write(ctx, n.store.repo, repo.Collectors, n.listLocked(), storedNotice{formatVersion, n.condemned})
 	}
-	n.lapsed, n.renewed = n.lapsedLocked(), start
-	return nil
+	if err == nil {
+		n.lapsed, n.renewed = n.lapsedLocked(), start
+	}
+	return err
 }
 
-// lapsedLocked goes by the wall clock too, since the other stands still while a host sleeps.
-func (n *notice) lapsedLocked() bool {
-	return n.lapsed || max(time.Since(n.renewed), time.Since(n.renewed.Round(0))) > giveUpAfter
-}
+func (n *notice) lapsedLocked() bool { return n.lapsed || since(n.renewed) > giveUpAfter }
+
+// since goes by the wall clock too, as the other stands still while a host sleeps.
+func since(t time.Time) time.Duration { return max(time.Since(t), time.Since(t.Round(0))) }
 
 // check fails if other nodes may at any time have stopped heeding the notice.
 func (n *notice) check() error {
@@ -81,12 +101,31 @@ func (n *notice) check() error {
 
 func (n *notice) withdraw() error {
 	n.stop()
-	return n.store.repo.Delete(n.store.grace, repo.Collectors, n.store.node)
+	return n.store.repo.Delete(n.store.grace, repo.Collectors, n.name)
 }
 
-func liveCollectors(ctx context.Context, r *repo.Repo) ([]repo.Entry, error) {
+// withdrawEarlier takes down the notices that this node left when it last ran.
+func (s *Store) withdrawEarlier() error {
+	entries, err := s.repo.List(s.ctx, repo.Collectors, s.node+".")
+	if err != nil {
+		return err
+	}
+	return forEach(s.ctx, slices.DeleteFunc(entries, isList), func(e repo.Entry) error { return s.repo.Delete(s.ctx, repo.Collectors, e.Name) })
+}
+
+// posted names the notices, or else the lists, that have not lapsed.
+func posted(ctx context.Context, r *repo.Repo, lists bool) (names []string, err error) {
 	entries, err := r.List(ctx, repo.Collectors, "")
-	return slices.DeleteFunc(entries, func(e repo.Entry) bool { return time.Since(e.Modified) > deadAfter }), err
+	for _, e := range entries {
+		if isList(e) == lists && time.Since(e.Modified) <= deadAfter {
+			names = append(names, e.Name)
+		}
+	}
+	return names, err
+}
+
+func liveCollectors(ctx context.Context, r *repo.Repo) ([]string, error) {
+	return posted(ctx, r, false)
 }
 
 // awaitVerdict returns once no collector has any of units condemned.
@@ -94,16 +133,15 @@ func (s *Store) awaitVerdict(ctx context.Context, units []unit) error {
 	wanted := map[unit]bool{}
 	mark(wanted, units)
 	deadline := time.Now().Add(lookupTimeout)
-	collectors, err := liveCollectors(ctx, s.repo)
-	for err == nil && len(collectors) > 0 {
-		var posted storedNotice
-		name := collectors[0].Name
-		err = unlessMissing(read(ctx, s.repo, repo.Collectors, name, &posted))
+	lists, err := posted(ctx, s.repo, true)
+	for err == nil && len(lists) > 0 {
+		var list storedNotice
+		err = unlessMissing(read(ctx, s.repo, repo.Collectors, lists[0], &list))
 		switch {
-		case !slices.ContainsFunc(posted.Condemned, func(u unit) bool { return wanted[u] }):
-			collectors = collectors[1:]
+		case !slices.ContainsFunc(list.Condemned, func(u unit) bool { return wanted[u] }):
+			lists = lists[1:]
 		case time.Now().After(deadline):
-			return fmt.Errorf("%w on node %s, and has yet to say whether %s is kept", errCollecting, name, units[0])
+			return fmt.Errorf("%w, and its list %s has yet to say whether %s is kept", errCollecting, lists[0], units[0])
 		default:
 			time.Sleep(50 * time.Millisecond)
 		}

@@ -20,6 +20,7 @@ type pins struct {
 	loose chan struct{}
 
 	trimming sync.Mutex
+	awaited  []string // the collections that the leaving pins wait for; guarded by trimming
 
 	mu    sync.Mutex
 	all   map[unit]*pin
@@ -193,6 +194,11 @@ var errCollecting = errors.New("a collection is under way")
 func (p *pins) trim(ctx context.Context) (doubted bool, err error) {
 	p.trimming.Lock()
 	defer p.trimming.Unlock()
+	if len(p.awaited) > 0 {
+		if doubted, err = p.unpinLeaving(ctx); err != nil {
+			return doubted, err
+		}
+	}
 	p.mu.Lock()
 	for u := range p.idle {
 		p.all[u].leaving = true
@@ -200,11 +206,22 @@ func (p *pins) trim(ctx context.Context) (doubted bool, err error) {
 	work := len(p.idle) + len(p.dirty)
 	p.mu.Unlock()
 	if work == 0 {
-		return false, nil
+		return doubted, nil
 	}
-	if running, err := liveCollectors(ctx, p.repo); err != nil {
+	more, err := p.unpinLeaving(ctx)
+	return doubted || more, err
+}
+
+// unpinLeaving heeds only the collections of its first look, or in a busy fleet it would wait for ever.
+func (p *pins) unpinLeaving(ctx context.Context) (doubted bool, err error) {
+	running, err := liveCollectors(ctx, p.repo)
+	if err != nil {
 		return false, err
-	} else if len(running) > 0 {
+	}
+	if len(p.awaited) > 0 {
+		running = slices.DeleteFunc(running, func(name string) bool { return !slices.Contains(p.awaited, name) })
+	}
+	if p.awaited = running; len(running) > 0 {
 		return false, errCollecting
 	}
 

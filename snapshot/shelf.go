@@ -44,12 +44,23 @@ type Record interface {
 
 // shelved is a record as it is stored. A collector needs nothing of its body.
 type shelved struct {
-	Version  int             `json:"version"`
-	Title    string          `json:"title"`
-	Pointers []Pointer       `json:"pointers"`
-	Node     string          `json:"node"`
-	Written  time.Time       `json:"written"`
-	Body     json.RawMessage `json:"body"`
+	Version  int       `json:"version"`
+	Title    string    `json:"title"`
+	Pointers []Pointer `json:"pointers"`
+	// Arriving are the snapshots that were lately named before they were durable, by id.
+	Arriving map[string]arrival `json:"arriving,omitempty"`
+	Body     json.RawMessage    `json:"body"`
+}
+
+type arrival struct {
+	Node  string    `json:"node"`
+	Named time.Time `json:"named"`
+}
+
+// awaits reports whether a node other than self may yet make a snapshot durable.
+func (s shelved) awaits(id, self string) bool {
+	a, ok := s.Arriving[id]
+	return ok && a.Node != self && time.Since(a.Named) <= arrivalWindow
 }
 
 // Shelf names snapshots in the repository, which keeps them for as long as they
@@ -173,7 +184,7 @@ func (s *Shelf[T]) Hold(key string, pick func(T) (id string)) (record T, _ *Snap
 			switch waited := time.Since(start); {
 			case !errors.Is(failure, errAbsent):
 				return record, nil, fmt.Errorf("snapshot %s is damaged: %w", id, failure)
-			case stored.Node == s.store.node || time.Since(stored.Written) > arrivalWindow:
+			case !stored.awaits(id, s.store.node):
 				return record, nil, lost(id)
 			case waited > arrivalWait:
 				return record, nil, fmt.Errorf("snapshot %s: %w", id, ErrNotYet)
@@ -224,7 +235,16 @@ func (s *Shelf[T]) Update(key string, adding *Snapshot, change func(*T) error) (
 }
 
 func (s *Shelf[T]) replace(key string, old shelved, version repo.Version, record T, adding *Snapshot) (err error) {
-	next := shelved{formatVersion, record.Title(), record.Pointers(), s.store.node, time.Now().UTC(), nil}
+	next := shelved{Version: formatVersion, Title: record.Title(), Pointers: record.Pointers(), Arriving: map[string]arrival{}}
+	for id, a := range old.Arriving {
+		if next.names(id) && old.awaits(id, "") {
+			next.Arriving[id] = a
+		}
+	}
+	named := adding != nil && next.names(adding.ID)
+	if named && !adding.Durability.Durable() {
+		next.Arriving[adding.ID] = arrival{s.store.node, time.Now().UTC()}
+	}
 	var data []byte
 	if len(next.Pointers) > 0 {
 		if next.Body, err = json.Marshal(record); err != nil {
@@ -236,19 +256,18 @@ func (s *Shelf[T]) replace(key string, old shelved, version repo.Version, record
 	} else if version == "" {
 		return nil
 	}
-	named := adding != nil && next.names(adding.ID)
 	if named {
 		s.store.publish(adding)
 	}
 	err = s.store.repo.Swap(context.Background(), s.kind, s.name(key), version, data)
-	if s.own.Delete(key); s.prefix != "" && err == nil && data != nil {
-		s.own.Store(key, next)
-	}
 	if named {
 		s.store.pins.doubt(err != nil, adding.units()...)
 	}
 	if err != nil {
 		return err
+	}
+	if s.prefix != "" {
+		s.own.Store(key, next)
 	}
 	if named {
 		s.keep(adding)
@@ -292,11 +311,14 @@ func (s *Snapshot) Supersede(old Pointer) (Pointer, error) {
 			break
 		}
 		earlier, err := s.store.take(id)
-		if errors.Is(err, errAbsent) || missing(err) {
+		if errors.Is(err, errAbsent) || errors.Is(err, ErrUnreadable) || missing(err) {
 			continue
 		}
-		defer earlier.Release()
-		return s.Succeed(earlier), err
+		next := s.Succeed(earlier)
+		earlier.Release()
+		if next.Fallback != "" || err != nil { // one that was still staged at a restart knows no fallback
+			return next, err
+		}
 	}
 	return Pointer{Snapshot: s.ID}, nil
 }

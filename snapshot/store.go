@@ -38,19 +38,22 @@ type Config struct {
 	Layers Layers
 	Staged string // directory for the manifests that are not yet durable
 	Node   string
+	Tokens Tokens
 	// CollectEvery is the longest that the repository goes without a collection, or zero for no limit.
 	CollectEvery time.Duration
 }
 
 // Store is the snapshots that this node holds, and its way to all others. It is safe for concurrent use.
 type Store struct {
-	repo    *repo.Repo
-	backend Layers
-	staged  string
-	node    string
-	known   bool // the repository had heard of this node
-	pins    *pins
-	swept   atomic.Bool
+	repo      *repo.Repo
+	backend   Layers
+	staged    string
+	node      string
+	tokens    Tokens
+	known     bool // it is the repository that this node last joined
+	announced atomic.Pointer[time.Time]
+	pins      *pins
+	swept     atomic.Bool
 
 	ctx        context.Context // ends when commits should stop retrying, and upkeep stop
 	stop       context.CancelFunc
@@ -91,7 +94,7 @@ func Open(cfg Config) (_ *Store, err error) {
 		packers *= 4 // they mostly wait
 	}
 	s := &Store{
-		repo: cfg.Repo, backend: cfg.Layers, staged: cfg.Staged, node: cfg.Node,
+		repo: cfg.Repo, backend: cfg.Layers, staged: cfg.Staged, node: cfg.Node, tokens: cfg.Tokens,
 		packers: make(chan struct{}, packers), deleters: make(chan struct{}, packers),
 		collectEvery: cfg.CollectEvery, collecting: make(chan struct{}, 1), garbage: make(chan struct{}, 1),
 		snapshots: map[string]*Snapshot{}, layers: map[string]*layerRecord{},
@@ -99,8 +102,8 @@ func Open(cfg Config) (_ *Store, err error) {
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.grace, s.endGrace = context.WithCancel(context.Background())
-	_, err = s.repo.Stat(s.ctx, repo.Nodes, s.node)
-	if s.known = err == nil; unlessMissing(err) != nil {
+	_, err = s.membership(s.ctx)
+	if s.known = err == nil; !s.known && !errors.Is(err, errForgotten) {
 		return nil, err
 	}
 	if s.pins, err = openPins(s.ctx, s.repo, s.node); err != nil {
@@ -109,7 +112,7 @@ func Open(cfg Config) (_ *Store, err error) {
 	return s, s.loadStaged()
 }
 
-// Known reports whether this node had used the repository before, and has not been forgotten.
+// Known reports whether this is the repository that the node last used, and has not forgotten it.
 func (s *Store) Known() bool { return s.known }
 
 func (s *Store) stagedPath(id string) string { return filepath.Join(s.staged, manifestName(id)) }
@@ -122,7 +125,7 @@ func (s *Store) loadStaged() error {
 	for _, e := range entries {
 		path := filepath.Join(s.staged, e.Name())
 		if err := s.loadStagedFile(path); err != nil {
-			return fmt.Errorf("cannot read %s: %w", path, err)
+			return fmt.Errorf("cannot load %s: %w", path, err)
 		}
 	}
 	return nil
@@ -132,6 +135,9 @@ func (s *Store) loadStagedFile(path string) error {
 	id, whole := strings.CutSuffix(filepath.Base(path), ".json")
 	if !whole { // never acknowledged
 		return os.Remove(path)
+	}
+	if !s.known {
+		return errors.New("it is a capture on its way to another repository, or to one that has forgotten this node: mount or name the right one, or delete the file")
 	}
 	if _, err := s.repo.Stat(s.ctx, repo.Manifests, manifestName(id)); err == nil {
 		return os.Remove(path)
@@ -229,7 +235,10 @@ func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) {
 	doc := s.documentLocked(m)
 	s.mu.Unlock()
 	doc.StagedState = state
-	err := s.stage(doc)
+	err := doc.check(true)
+	if err == nil {
+		err = s.stage(doc)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	snap := s.registerLocked(doc, true)
@@ -297,7 +306,7 @@ func (s *Store) Sweep() error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(s.announce(s.ctx, false), s.repo.Delete(s.ctx, repo.Collectors, s.node)); err != nil {
+	if err := errors.Join(s.join(), s.withdrawEarlier()); err != nil {
 		return err
 	}
 	s.mu.Lock()

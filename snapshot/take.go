@@ -95,7 +95,7 @@ func (s *Store) Reclaim(p Pointer) (*Snapshot, error) {
 		return latest, nil
 	}
 	fallback, err := s.reclaim(p.Fallback)
-	if err != nil {
+	if err != nil && (latest == nil || !errors.Is(err, ErrUnreadable)) {
 		return nil, err
 	}
 	if latest == nil {
@@ -104,6 +104,13 @@ func (s *Store) Reclaim(p Pointer) (*Snapshot, error) {
 	defer fallback.Release()
 	latest.Succeed(fallback)
 	return latest, nil
+}
+
+// KeepInherited keeps all that an earlier server pinned, for an owner that cannot tell which of it is its own.
+func (s *Store) KeepInherited() (release func()) {
+	units := s.pins.units()
+	s.pins.hold(units...)
+	return func() { s.pins.release(units...) }
 }
 
 // reclaim holds a snapshot that an earlier server left pinned, or returns nil.

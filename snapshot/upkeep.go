@@ -27,7 +27,9 @@ func (s *Store) startUpkeep() {
 	s.upkeep.Go(s.collectWhenDue)
 	s.upkeep.Go(func() {
 		for sleep(s.ctx, announceEvery) {
-			_ = s.announce(s.ctx, false) // the next may succeed
+			if err := s.announce(s.ctx, false); errors.Is(err, errForgotten) { // after any other, the next may succeed
+				slog.Error("nothing more can be made durable", "error", err)
+			}
 		}
 	})
 }
@@ -66,6 +68,12 @@ func (s *Store) collectWhenDue() {
 		}
 		select {
 		case <-s.garbage:
+			// However many nodes delete names, about one at a time reads the repository through.
+			if running, _ := liveCollectors(s.ctx, s.repo); len(running) > 0 {
+				signal(s.garbage)
+				sleep(s.ctx, time.Second+rand.N(time.Second))
+				continue
+			}
 		case <-time.After(wait):
 			if !s.overdue() {
 				continue

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"agentenv/repo"
 )
@@ -180,8 +179,7 @@ func (v *verifier) checkManifest(ctx context.Context, id string) error {
 // stillNames reports whether a record has a snapshot that should have arrived by now.
 func (v *verifier) stillNames(ctx context.Context, o object, id string) bool {
 	var record shelved
-	return o != (object{}) && read(ctx, v.repo, o.kind, o.name, &record) == nil && record.names(id) &&
-		(record.Node == v.node || time.Since(record.Written) > arrivalWindow)
+	return o != (object{}) && read(ctx, v.repo, o.kind, o.name, &record) == nil && record.names(id) && !record.awaits(id, v.node)
 }
 
 func (v *verifier) checkPart(ctx context.Context, o object) error {

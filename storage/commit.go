@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"agentenv/internal/undo"
@@ -64,27 +65,62 @@ func (t *layerTable) remembered(name string) Stored {
 }
 
 // putCompacted stores a staged layer with those that it absorbs, or alone if they cannot be read.
+// A put that has failed may yet arrive, so every later one must be of the same bytes.
 func (t *layerTable) putCompacted(ctx context.Context, staged layer.Layer, args CommitArgs) (stored Stored, absorbed []Below, err error) {
 	var opened undo.Stack
 	defer func() { err = errors.Join(err, opened.Run()) }()
-	merged, n, err := compact(staged, args.Below, func(l Layer) (layer.Layer, error) {
+	open := func(l Layer) (layer.Layer, error) {
 		e := t.hold(l.Name)
 		opened.Do(func() { t.release(e) })
 		return t.read(e, l.Stored)
-	})
-	if n > 0 {
-		if stored, err = t.packed.put(ctx, args.Name, merged); err == nil {
+	}
+	put := func(l layer.Layer, absorbed []Below) (Stored, []Below, error) {
+		t.tried.Store(args.Name, absorbed)
+		stored, err := t.packed.put(ctx, args.Name, l)
+		if n := len(absorbed); n > 0 {
 			if stored.Over = args.Floor; n < len(args.Below) {
 				stored.Over = args.Below[n].Name
 			}
-			return stored, args.Below[:n], nil
+		}
+		return stored, absorbed, err
+	}
+
+	if earlier, tried := t.tried.Load(args.Name); tried {
+		absorbed := earlier.([]Below)
+		for _, b := range absorbed {
+			lower, err := open(b.Layer)
+			if err != nil {
+				return Stored{}, nil, err
+			}
+			staged = layer.NewStack(staged.Size(), lower, staged)
+		}
+		return put(staged, absorbed)
+	}
+	merged, n, err := compact(staged, args.Below, open)
+	if n > 0 {
+		source := &watched{Layer: merged}
+		if stored, absorbed, err = put(source, args.Below[:n]); err == nil || !source.failed.Load() {
+			return stored, absorbed, err
 		}
 	}
 	if err != nil {
 		slog.Warn("could not compact a layer, so it is stored alone", "layer", args.Name, "error", err)
 	}
-	stored, err = t.packed.put(ctx, args.Name, staged)
-	return stored, nil, err
+	return put(staged, nil)
+}
+
+// watched notes whether a read has failed, in which case no whole copy can have been sent.
+type watched struct {
+	layer.Layer
+	failed atomic.Bool
+}
+
+func (w *watched) ReadAt(p []byte, off int64) (int, error) {
+	n, err := w.Layer.ReadAt(p, off)
+	if n < len(p) {
+		w.failed.Store(true)
+	}
+	return n, err
 }
 
 // importImage stores a sparse image or a layer file.

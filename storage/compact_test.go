@@ -2,6 +2,7 @@ package storage
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -161,4 +162,32 @@ func newTable(t *testing.T) (*layerTable, *repo.Repo) {
 	packed := &packedLayers{repo: store, cache: cache.New(cache.Config{Dir: dirs.Cache(), Limit: 4 << 20})}
 	t.Cleanup(func() { testenv.Must(t, packed.cache.Close()) })
 	return &layerTable{ctx: t.Context(), dirs: dirs, packed: packed, entries: map[string]*layerEntry{}}, store
+}
+
+func TestARetriedCommitStoresTheSameBytes(t *testing.T) {
+	must := testenv.Must
+	table, _ := newTable(t)
+	volume, err := layer.NewVolume(layer.NewStack(1<<20), filepath.Join(table.dirs.heads(), "head"), 0)
+	must(t, err)
+	defer volume.Close()
+	a := &attachment{layers: table, volume: volume, cuts: map[string]*layerEntry{}}
+	for i, name := range []string{"lower", "upper"} {
+		_, err := volume.WriteAt(bytes.Repeat([]byte{1}, 4096), int64(i)<<12)
+		must(t, err)
+		_, err = a.capture(CaptureArgs{DiskLayer: name})
+		must(t, err)
+	}
+	lower, err := table.commit(t.Context(), CommitArgs{Name: "lower"})
+	must(t, err)
+	args := CommitArgs{Name: "upper", Below: []Below{{Layer: Layer{"lower", lower.Stored}}}, Floor: "floor"}
+
+	givenUp, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := table.commit(givenUp, args); err == nil {
+		t.Fatal("the commit succeeded")
+	}
+	args.Below[0].Common = true // which would now keep it from being absorbed
+	if upper, err := table.commit(t.Context(), args); err != nil || upper.Over != "floor" {
+		t.Fatalf("got %+v, %v", upper, err)
+	}
 }

@@ -24,6 +24,8 @@ type layerTable struct {
 	packed *packedLayers
 	// committed has the Stored of each recent commit, by name.
 	committed sync.Map
+	// tried has, by name, the layers that the put of a staged one absorbed.
+	tried sync.Map
 
 	mu      sync.Mutex
 	entries map[string]*layerEntry
@@ -142,6 +144,7 @@ func (t *layerTable) isStaged(name string) bool {
 }
 
 func (t *layerTable) unstage(name string) error {
+	t.tried.Delete(name)
 	return errors.Join(fsutil.Remove(t.pagesPath(name)), fsutil.Remove(t.cutPath(name)))
 }
 

@@ -21,6 +21,9 @@ type noLayers struct{ *storage.Client }
 
 func (noLayers) Staged() ([]string, error) { return nil, nil }
 
+func (noLayers) Token() string         { return "here" }
+func (noLayers) SetToken(string) error { return nil }
+
 type fixture struct {
 	*Catalog
 	t   *testing.T
@@ -30,7 +33,7 @@ type fixture struct {
 func newFixture(t *testing.T) *fixture {
 	r, err := repo.Open(t.Context(), repo.Config{Dir: t.TempDir(), Owner: "here"})
 	must(t, err)
-	f := &fixture{t: t, cfg: snapshot.Config{Repo: r, Layers: noLayers{}, Staged: t.TempDir(), Node: "here"}}
+	f := &fixture{t: t, cfg: snapshot.Config{Repo: r, Layers: noLayers{}, Staged: t.TempDir(), Node: "here", Tokens: noLayers{}}}
 	f.restart()
 	t.Cleanup(func() { must(t, f.snapshots.Close()) })
 	return f

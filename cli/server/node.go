@@ -195,7 +195,7 @@ func (n *node) openNetwork(context.Context) (err error) {
 func (n *node) openState(context.Context) (err error) {
 	n.snapshots, err = snapshot.Open(snapshot.Config{
 		Repo: n.storage.Repo(), Layers: n.storage, Staged: n.storage.Dirs().Staged(), Node: n.records.Node(),
-		CollectEvery: n.gcInterval,
+		Tokens: n.records, CollectEvery: n.gcInterval,
 	})
 	if err != nil {
 		return err

@@ -100,7 +100,7 @@ func (r *Runtime) DiskOf(ctx context.Context, snap *snapshot.Snapshot) (*snapsho
 	if snap.Synced {
 		return r.snapshots.Borrow(snap.DiskAlone()), nil
 	}
-	disk, _, err := r.snapshots.Derive(ctx, snap, snapshot.Step{Recipe: "write out " + snap.ID, Make: func() (*snapshot.Snapshot, error) {
+	disk, _, err := r.snapshots.Derive(ctx, snap, snapshot.Step{Recipe: "write out " + snap.ID, Fleeting: true, Make: func() (*snapshot.Snapshot, error) {
 		m, err := r.Restore(ctx, snap, api.Init{}, false)
 		if errors.Is(err, errNoAnswer) { // any other failure is the host's, and may pass
 			err = fmt.Errorf("%w: %w", ErrNotFrozen, err)

@@ -51,9 +51,9 @@ type Conversion struct {
 }
 
 // newConversion returns one that has the hold of whoever runs it.
-func newConversion(ctx context.Context, r Request) *Conversion {
+func newConversion(ctx context.Context, r Request, at time.Time) *Conversion {
 	c := &Conversion{request: r, done: make(chan struct{}), holds: 1}
-	c.status = Status{State: Converting, Stored: Stored{Name: r.Name, DiskMB: r.DiskMB, CreatedAt: time.Now().UTC(), Uploaded: r.Upload != ""}}
+	c.status = Status{State: Converting, Stored: Stored{Name: r.Name, DiskMB: r.DiskMB, CreatedAt: at, Uploaded: r.Upload != ""}}
 	c.ctx, c.cancel = context.WithCancelCause(ctx)
 	return c
 }

@@ -64,6 +64,16 @@ func (r record) at(diskMB int) disk {
 	return disk{}
 }
 
+// latest is when the newest of the disks was asked for.
+func (r record) latest() (at time.Time) {
+	for _, d := range r {
+		if d.CreatedAt.After(at) {
+			at = d.CreatedAt
+		}
+	}
+	return at
+}
+
 // put adds a disk, unless a later conversion contradicts it. A name has one meaning, whatever the size.
 func (r *record) put(mine disk) {
 	rival := func(d disk) bool { return d.DiskMB == mine.DiskMB || d.Digest != mine.Digest }

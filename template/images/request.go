@@ -78,7 +78,7 @@ func (l *Library) Begin(r Request) (*Conversion, error) {
 		}
 	}
 	delete(l.failed, k)
-	c := newConversion(l.ctx, r)
+	c := newConversion(l.ctx, r, snapshot.Later(known.latest()))
 	l.converting[k] = append(l.converting[k], c)
 	l.running.Go(func() { l.run(k, c) })
 	return c.hold(), nil

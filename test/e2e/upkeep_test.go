@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -81,4 +82,30 @@ func cliUpkeep(u cliUser, s *server, id string) {
 	}
 	must(t, os.WriteFile(states[0], whole, 0o600))
 	u.run("verify", id)
+}
+
+func TestADamagedManifestHarmsOnlyItsSandbox(t *testing.T) {
+	slowInLab(t)
+	s := newServer(t)
+	b := s.create(object{"autoPause": false})
+	b.remember("kept", 1)
+	before, err := filepath.Glob(s.path("repo/snapshots/*"))
+	must(t, err)
+	b.pause()
+	s.stop()
+	manifests, err := filepath.Glob(s.path("repo/snapshots/*"))
+	must(t, err)
+	manifests = slices.DeleteFunc(manifests, func(path string) bool { return slices.Contains(before, path) })
+	equal(t, len(manifests), 1)
+	whole, err := os.ReadFile(manifests[0])
+	must(t, errors.Join(err, os.WriteFile(manifests[0], whole[:len(whole)/2], 0o600)))
+
+	s.start()
+	refused(t, s.try("POST", b.Path()+"/connect", nil), 410, filepath.Base(manifests[0]))
+	s.call("POST", "/storage/gc", nil, nil)
+	s.stop()
+	must(t, os.WriteFile(manifests[0], whole, 0o600))
+	s.start()
+	b.resume()
+	b.recall("kept")
 }
