@@ -35,6 +35,7 @@ import (
 type Config struct {
 	Sandboxes *sandbox.Manager
 	Snapshots *snapshot.Store
+	Storage   *storage.Client
 	Templates *template.Catalog
 	Builds    *build.Service
 	Images    *images.Library

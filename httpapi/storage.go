@@ -10,6 +10,20 @@ import (
 	"agentenv/template"
 )
 
+type usageView struct {
+	snapshot.Usage
+	Cache cacheView `json:"cache"`
+}
+
+type cacheView struct {
+	Limit        int64 `json:"limitBytes"`
+	Used         int64 `json:"usedBytes"`
+	Hits         int64 `json:"hits"`
+	Misses       int64 `json:"misses"`
+	FetchedBytes int64 `json:"fetchedBytes"`
+	Requests     int64 `json:"requests"`
+}
+
 func (s *server) usage(c *fasthttp.RequestCtx) error {
 	ctx, stop := s.whileWanted(c)
 	defer stop()
@@ -17,7 +31,11 @@ func (s *server) usage(c *fasthttp.RequestCtx) error {
 	if err != nil {
 		return err
 	}
-	return reply(c, fasthttp.StatusOK, usage)
+	stats, err := s.Storage.CacheStats()
+	if err != nil {
+		return err
+	}
+	return reply(c, fasthttp.StatusOK, usageView{usage, cacheView(stats)})
 }
 
 func (s *server) collect(c *fasthttp.RequestCtx) error {

@@ -146,7 +146,7 @@ func TestOSSListingGoesOn(t *testing.T) {
 	for _, name := range want[1:] {
 		put(t, r, repo.Layers, name, nil)
 	}
-	for _, stranger := range []string{"/layers/README", "/layers/b/c", "/layers2/z", "2/layers/z"} {
+	for _, stranger := range []string{"/layers/README", "/layers/bb/c", "/layers2/z", "2/layers/z"} {
 		_, err := s.Server.Client.PutObject(t.Context(), seaweed.Bucket, s.Prefix+stranger, strings.NewReader("x"), 1, minio.PutObjectOptions{})
 		must(t, err)
 	}

@@ -34,6 +34,7 @@ type usage struct {
 	Repository           string
 	Named, Held, Garbage amount
 	Nodes                []nodeUsage
+	Cache                struct{ LimitBytes, UsedBytes, FetchedBytes int64 }
 }
 
 type nodeUsage struct {
@@ -64,7 +65,10 @@ func (u usage) rows() [][]string {
 	for _, n := range u.Nodes {
 		rows = append(rows, n.Held.row("    by "+n.ID, n.note()))
 	}
-	return append(rows, u.Garbage.row("  garbage", "which aenv gc frees"))
+	return append(rows, u.Garbage.row("  garbage", "which aenv gc frees"), []string{
+		"cache", session.Size(u.Cache.UsedBytes), "-",
+		fmt.Sprintf("of %s; %s fetched since the server started", session.Size(u.Cache.LimitBytes), session.Size(u.Cache.FetchedBytes)),
+	})
 }
 
 func usageCommand() *cobra.Command {

@@ -222,7 +222,7 @@ func (n *node) serve(context.Context) error {
 	waits, endWaits := context.WithCancel(context.Background())
 	api := httpapi.New(waits, httpapi.Config{
 		Sandboxes: n.sandboxes, Templates: n.templates, Key: n.key, Node: n.records.Node(), AutoPause: n.autoPause, Retention: n.retention,
-		Snapshots: n.snapshots, Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
+		Snapshots: n.snapshots, Storage: n.storage, Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
 		Domain: n.suffix, Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
 	})
 	server, accepting := proxy.New(n.sandboxes, api, n.key), make(chan struct{})

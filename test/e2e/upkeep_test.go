@@ -41,6 +41,7 @@ func cliUpkeep(u cliUser, s *server, id string) {
 	var usage struct {
 		Named, Held, Garbage amount
 		Nodes                []struct{ ID string }
+		Cache                struct{ UsedBytes, LimitBytes int }
 	}
 	var freed struct{ Freed amount }
 	decode := func(into any, args ...string) { must(t, json.Unmarshal([]byte(u.run(args...)), into)) }
@@ -52,6 +53,7 @@ func cliUpkeep(u cliUser, s *server, id string) {
 	must(t, os.WriteFile(stray, make([]byte, 1000), 0o600))
 	decode(&usage, "df")
 	equal(t, usage.Named.Bytes > 1<<20 && usage.Held.Bytes > 0, true)
+	equal(t, 0 < usage.Cache.UsedBytes && usage.Cache.UsedBytes <= usage.Cache.LimitBytes, true)
 	decode(&freed, "gc", "--dry-run")
 	if _, err := os.Stat(stray); err == nil { // the server collects by itself too
 		equal(t, usage.Garbage.Bytes >= 1000 && freed.Freed.Bytes >= 1000, true)
