@@ -33,6 +33,8 @@ func isOverlaybd(layers []oci.Descriptor) (bool, error) {
 		case isAcceleration(d):
 		case isTurbo(d):
 			return false, unsupported{fail(ErrInvalid, "it is a turbo-OCI image, which aenv does not read: use the image that it was made from")}
+		case isNydus(d):
+			return false, unsupported{fail(ErrInvalid, "it is a Nydus image, which aenv does not read: use the image that it was made from")}
 		case d.Annotations[annotationDigest] == "" || d.Annotations[annotationSize] == "":
 			tars++
 		case fs != "" && fs != filesystem:
@@ -55,4 +57,9 @@ func isTurbo(d oci.Descriptor) bool {
 	version := d.Annotations[annotationVersion]
 	return d.Annotations[overlaybdPrefix+"turbo-oci/target-digest"] != "" || strings.Contains(version, "turbo") ||
 		d.Annotations[overlaybdPrefix+"fastoci/target-digest"] != "" || strings.Contains(version, "fastoci")
+}
+
+// isNydus knows the index of another format that loads on demand, whose blobs also pass for tars.
+func isNydus(d oci.Descriptor) bool {
+	return d.Annotations["containerd.io/snapshot/nydus-bootstrap"] != ""
 }

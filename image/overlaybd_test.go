@@ -37,6 +37,7 @@ func TestOverlaybdIsKnownByItsAnnotations(t *testing.T) {
 			{imagetest.Disk(lower.With("turbo-oci/target-digest", "sha256:0")), "turbo-OCI"},
 			{imagetest.Disk(lower, upper.With("version", "0.1.0-fastoci")), "turbo-OCI"},
 			{imagetest.Disk(lower.With("blob-fs-type", "erofs")), `"erofs"`},
+			{imagetest.Disk(imagetest.Blob{Data: []byte("index"), Annotations: map[string]string{"containerd.io/snapshot/nydus-bootstrap": "true"}}), "Nydus"},
 			{mixed, "mixes"},
 		} {
 			_, err := open(c.image)

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"agentenv/envd/api"
 	"agentenv/image"
@@ -68,10 +69,12 @@ func (l *Library) convert(c *Conversion) (snap *snapshot.Snapshot, err error) {
 	return configured.Keep()
 }
 
-// unchanged holds the stored disk if it is already this image's, which saves waiting for a slot.
+// unchanged holds the stored disk if it is already this image's, which saves waiting
+// for a slot. One that streams is laid again, since its registry may no longer allow that.
 func (l *Library) unchanged(c *Conversion) *snapshot.Snapshot {
 	snap, stored, _ := l.hold(c.request.Name, c.request.DiskMB) // storing it finds a failure again
-	if snap == nil || stored.Digest != c.Status().Digest || stored.Converter != converterVersion {
+	if snap == nil || stored.Digest != c.Status().Digest || stored.Converter != converterVersion ||
+		slices.ContainsFunc(stored.Layers, func(l Layer) bool { return l.Streamed }) {
 		snap.Release()
 		return nil
 	}
@@ -79,7 +82,6 @@ func (l *Library) unchanged(c *Conversion) *snapshot.Snapshot {
 		s.OwnLayers = stored.OwnLayers
 		for i := range s.Layers {
 			s.Layers[i].Done, s.Layers[i].Reused = s.Layers[i].Size, true
-			s.Layers[i].Streamed = i < len(stored.Layers) && stored.Layers[i].Streamed
 		}
 	})
 	return snap
@@ -133,7 +135,11 @@ func (l *Library) layTars(c *Conversion, img *image.Image) (*snapshot.Snapshot, 
 				return err
 			}
 			defer tar.Close()
-			return blame(vm.Send(c.ctx, api.RouteApply, tar), tar, "layer "+layer.Digest, c.request.DiskMB)
+			files, err := filesIn(tar, layer.Digest)
+			if err != nil {
+				return err
+			}
+			return blame(vm.Send(c.ctx, api.RouteApply, files), files, "layer "+layer.Digest, c.request.DiskMB)
 		})
 		if err != nil {
 			return nil, err

@@ -1,10 +1,13 @@
 package images
 
 import (
+	"bufio"
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"slices"
 	"strings"
@@ -34,6 +37,9 @@ type part struct {
 
 // layOverlaybd returns a transient snapshot of the disk that an overlaybd image is.
 func (l *Library) layOverlaybd(c *Conversion, img *image.Image) (*snapshot.Snapshot, error) {
+	if n := len(img.Layers); n > layer.MaxUpstreamLayers {
+		return nil, fmt.Errorf("%w: it has %d layers, and an overlaybd image has at most %d", image.ErrInvalid, n, layer.MaxUpstreamLayers)
+	}
 	parts := make([]*part, len(img.Layers))
 	for i, each := range img.Layers {
 		parts[i] = &part{Layer: each, progress: func(done int64) { c.update(func(s *Status) { s.Layers[i].Done = done }) }}
@@ -68,6 +74,20 @@ func (l *Library) layOverlaybd(c *Conversion, img *image.Image) (*snapshot.Snaps
 	return l.replay(c.ctx, disk)
 }
 
+// filesIn passes on a layer that should be a tar of files. An overlaybd layer is a
+// tar too, and without its annotations would become an image of one useless file.
+func filesIn(tar io.Reader, digest string) (io.Reader, error) {
+	files := bufio.NewReaderSize(tar, layer.HeadSize)
+	head, err := files.Peek(layer.HeadSize)
+	switch {
+	case err != nil && !errors.Is(err, io.EOF):
+		return nil, err
+	case layer.Checksummed(head, math.MaxInt64) && bytes.HasPrefix(head, []byte("overlaybd.")):
+		return nil, fmt.Errorf("%w: layer %s is an overlaybd layer, but the manifest has lost the annotations that say so: copy the image with a tool that keeps them", image.ErrInvalid, digest)
+	}
+	return files, nil
+}
+
 // probeAll gives a blob to each part that can be streamed.
 func (l *Library) probeAll(c *Conversion, repository string, parts []*part) error {
 	group, ctx := errgroup.WithContext(c.ctx)
@@ -83,12 +103,14 @@ func (l *Library) probeAll(c *Conversion, repository string, parts []*part) erro
 			}
 			head := make([]byte, min(p.Size, layer.HeadSize))
 			switch err := blob.Fetch(ctx, head, 0); {
-			case c.request.Credentials != nil && (errors.Is(err, image.ErrDenied) || errors.Is(err, image.ErrNotFound)):
-				// Only the request can get at it, and its credentials are not kept.
-			case err != nil:
+			case err == nil:
+				if layer.Checksummed(head, p.Size) && !blob.IgnoresRanges() {
+					p.blob = blob
+				}
+			case c.request.Credentials != nil: // they may get at it, but are not kept for later reads
+			case errors.Is(err, image.ErrInvalid): // a registry that botches ranges may still send it whole
+			default:
 				return err
-			case layer.Checksummed(head, p.Size) && !blob.IgnoresRanges():
-				p.blob = blob
 			}
 			return nil
 		})
