@@ -41,6 +41,7 @@ type Damage struct {
 type Verified struct {
 	Snapshots int      `json:"snapshots"`
 	Read      Amount   `json:"read"`
+	Streamed  int      `json:"streamed"` // snapshots with layers in a registry, which were not read
 	Damage    []Damage `json:"damage"`
 }
 
@@ -164,6 +165,9 @@ func (v *verifier) checkManifest(ctx context.Context, id string) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.result.Snapshots++
+	if slices.ContainsFunc(doc.Disk, func(name string) bool { return doc.Layers[name].Foreign() }) {
+		v.result.Streamed++
+	}
 	for _, o := range doc.objects()[1:] {
 		if v.parts[o] == nil {
 			v.parts[o] = &part{want: doc.State}

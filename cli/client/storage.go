@@ -120,6 +120,7 @@ func collectCommand() *cobra.Command {
 
 type verified struct {
 	Snapshots int
+	Streamed  int
 	Read      amount
 	Damage    []struct {
 		Object, Problem string
@@ -154,6 +155,9 @@ func (c caller) verify(names []string) error {
 		return err
 	}
 	c.note("Snapshots checked: %d. Read: %s.", v.Snapshots, session.Size(v.Read.Bytes))
+	if v.Streamed > 0 {
+		c.note("Of those, %d also stream layers from a registry. Such layers were not read.", v.Streamed)
+	}
 	if len(v.Damage) > 0 {
 		return fmt.Errorf("damaged objects: %d", len(v.Damage))
 	}

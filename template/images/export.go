@@ -45,11 +45,12 @@ func (l *Library) Export(ctx context.Context, snap *snapshot.Snapshot, ref strin
 	return l.Registries.Push(ctx, ref, creds, config, files)
 }
 
-// cleanDisk holds snap's disk as an unmount would have left it.
+// cleanDisk holds snap's disk as an unmount would have left it. Even one that was
+// frozen still has the deleted files that were open.
 func (l *Library) cleanDisk(ctx context.Context, snap *snapshot.Snapshot) (*snapshot.Snapshot, error) {
 	disk, err := l.Runtime.DiskOf(ctx, snap)
-	if err != nil || snap.DiskOnly() || !snap.Synced { // these were frozen when they were cut
-		return disk, err
+	if err != nil {
+		return nil, err
 	}
 	defer disk.Release()
 	return l.replay(ctx, disk)

@@ -58,8 +58,8 @@ func (s *superblock) describe() (filesystem, error) {
 	return filesystem{int(sizeMB), word(atIncompatible)&featureRecover != 0}, nil
 }
 
-// replay returns a transient snapshot of disk with nothing left in its journal.
-// Until then it can be neither adapted nor mounted from a read-only device.
+// replay returns a transient snapshot of disk with nothing left in its journal, and
+// no orphans. Until then it can be neither adapted nor mounted from a read-only device.
 func (l *Library) replay(ctx context.Context, disk *snapshot.Snapshot) (*snapshot.Snapshot, error) {
 	replayed, _, err := l.Snapshots.Derive(ctx, disk, snapshot.Step{Recipe: "replay the journal", Make: func() (*snapshot.Snapshot, error) {
 		shaped := disk.Vary(func(m *snapshot.Manifest) { m.Shape = l.Shape })

@@ -33,6 +33,9 @@ type part struct {
 	blob     *image.Blob
 	file     *os.File // the copy, once it has been downloaded
 	progress func(done int64)
+
+	inspected bool
+	super     *superblock // nil if the layer leaves it as it was
 }
 
 // layOverlaybd returns a transient snapshot of the disk that an overlaybd image is.
@@ -88,7 +91,7 @@ func filesIn(tar io.Reader, digest string) (io.Reader, error) {
 	return files, nil
 }
 
-// probeAll gives a blob to each part that can be streamed.
+// probeAll gives a blob to each part that can be streamed, and inspects those.
 func (l *Library) probeAll(c *Conversion, repository string, parts []*part) error {
 	group, ctx := errgroup.WithContext(c.ctx)
 	group.SetLimit(parallelProbes)
@@ -106,6 +109,7 @@ func (l *Library) probeAll(c *Conversion, repository string, parts []*part) erro
 			case err == nil:
 				if layer.Checksummed(head, p.Size) && !blob.IgnoresRanges() {
 					p.blob = blob
+					return p.inspect(ctx, l.Uploads.Scratch())
 				}
 			case c.request.Credentials != nil: // they may get at it, but are not kept for later reads
 			case errors.Is(err, image.ErrInvalid): // a registry that botches ranges may still send it whole
@@ -118,21 +122,15 @@ func (l *Library) probeAll(c *Conversion, repository string, parts []*part) erro
 	return group.Wait()
 }
 
-// filesystemOf opens layers from the top until one has the superblock, as nearly every layer does.
+// filesystemOf looks from the top for a layer that has the superblock, as nearly every layer does.
 func (l *Library) filesystemOf(ctx context.Context, parts []*part) (filesystem, error) {
 	for _, p := range slices.Backward(parts) {
-		opened, err := p.open(ctx, l.Uploads.Scratch())
-		if err != nil {
+		if err := p.inspect(ctx, l.Uploads.Scratch()); err != nil {
 			return filesystem{}, err
 		}
-		if !slices.ContainsFunc(opened.Extents(), func(e layer.Extent) bool { return e.Offset <= superblockAt && superblockAt < e.Offset+e.Length }) {
-			continue
+		if p.super != nil {
+			return p.super.describe()
 		}
-		var super superblock
-		if _, err := opened.ReadAt(super[:], superblockAt); err != nil {
-			return filesystem{}, p.blame(err)
-		}
-		return super.describe()
 	}
 	return filesystem{}, errNotExt4
 }
@@ -143,7 +141,7 @@ func (l *Library) layPart(ctx context.Context, below *snapshot.Snapshot, reposit
 	defer p.discard()
 	name := ident.New() + ".disk"
 	recipe, put := "copy "+p.DiffID, func() (storage.Stored, error) {
-		if _, err := p.open(ctx, l.Uploads.Scratch()); err != nil {
+		if err := p.inspect(ctx, l.Uploads.Scratch()); err != nil {
 			return storage.Stored{}, err
 		}
 		stored, err := l.Storage.ImportLayer(name, p.file.Name())
@@ -165,16 +163,31 @@ func (l *Library) layPart(ctx context.Context, below *snapshot.Snapshot, reposit
 	}})
 }
 
+// inspect checks the part's index and reads its superblock, unless that has been done.
+func (p *part) inspect(ctx context.Context, dir string) error {
+	if p.inspected {
+		return nil
+	}
+	opened, err := p.open(ctx, dir)
+	if err != nil {
+		return err
+	}
+	p.inspected = true
+	if slices.ContainsFunc(opened.Extents(), func(e layer.Extent) bool { return e.Offset <= superblockAt && superblockAt < e.Offset+e.Length }) {
+		p.super = new(superblock)
+		_, err = opened.ReadAt(p.super[:], superblockAt)
+	}
+	return p.blame(err)
+}
+
 // open reads the part's index, from its registry or from a copy that it makes in dir.
 func (p *part) open(ctx context.Context, dir string) (layer.Layer, error) {
 	if p.blob != nil {
 		opened, err := layer.Open(fetcher{ctx, p.blob.Fetch}, p.Size)
 		return opened, p.blame(err)
 	}
-	if p.file == nil {
-		if err := p.download(ctx, dir); err != nil {
-			return nil, err
-		}
+	if err := p.download(ctx, dir); err != nil {
+		return nil, err
 	}
 	size, err := p.file.Seek(0, io.SeekEnd)
 	if err != nil {

@@ -5,23 +5,26 @@ import (
 	"bytes"
 	"compress/gzip"
 	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
+	"log"
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
 
-	"agentenv/image"
 	"agentenv/image/imagetest"
+	"agentenv/layer"
 )
 
 // upstreamLayer is a layer that overlaybd's own tools wrote. They are not part of this repository.
@@ -43,25 +46,65 @@ func upstreamLayer(t *testing.T, name string) imagetest.Blob {
 	return imagetest.Overlaybd(file)
 }
 
-// meteredRegistry is a registry behind a proxy that counts the bytes that it serves.
-type meteredRegistry struct {
+// registryFront is a proxy that counts the bytes that a registry serves, and can spoil its blobs.
+type registryFront struct {
 	host   string
 	served atomic.Int64
+	fault  atomic.Pointer[blobFault]
 }
 
-func meter(t *testing.T, r *imagetest.Registry) *meteredRegistry {
-	m := new(meteredRegistry)
+type blobFault func(w http.ResponseWriter, req *http.Request, registry http.Handler)
+
+func inFrontOf(t *testing.T, r *imagetest.Registry) *registryFront {
+	f := new(registryFront)
 	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: r.Host})
+	proxy.ErrorLog = log.New(io.Discard, "", 0) // readers hang up
 	proxy.ModifyResponse = func(resp *http.Response) error {
 		if resp.Request.Method == http.MethodGet {
-			m.served.Add(max(resp.ContentLength, 0))
+			f.served.Add(max(resp.ContentLength, 0))
 		}
 		return nil
 	}
-	front := httptest.NewServer(proxy)
+	front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		if fault := f.fault.Load(); fault != nil && req.Header.Get("Range") != "" {
+			(*fault)(w, req, proxy)
+		} else {
+			proxy.ServeHTTP(w, req)
+		}
+	}))
 	t.Cleanup(front.Close)
-	m.host = front.Listener.Addr().String()
-	return m
+	f.host = front.Listener.Addr().String()
+	return f
+}
+
+// during has fault answer every request for a range while fn runs.
+func (f *registryFront) during(fault blobFault, fn func()) {
+	f.fault.Store(&fault)
+	defer f.fault.Store(nil)
+	fn()
+}
+
+func answers(status int) blobFault {
+	return func(w http.ResponseWriter, _ *http.Request, _ http.Handler) { w.WriteHeader(status) }
+}
+
+func hangsUp(http.ResponseWriter, *http.Request, http.Handler) { panic(http.ErrAbortHandler) }
+
+func ignoresRanges(w http.ResponseWriter, req *http.Request, registry http.Handler) {
+	req.Header.Del("Range")
+	registry.ServeHTTP(w, req)
+}
+
+// rewrites changes the body of an answer, and leaves its headers as they were.
+func rewrites(change func(body []byte)) blobFault {
+	return func(w http.ResponseWriter, req *http.Request, registry http.Handler) {
+		answer := httptest.NewRecorder()
+		registry.ServeHTTP(answer, req)
+		change(answer.Body.Bytes())
+		maps.Copy(w.Header(), answer.Header())
+		w.WriteHeader(answer.Code)
+		_, _ = answer.Body.WriteTo(w)
+	}
 }
 
 func (i storedImage) streamed() (streamed []bool) {
@@ -77,42 +120,29 @@ func (s *server) cliUser(t *testing.T) cliUser {
 	return u
 }
 
-func (u cliUser) export(snapshot, ref string) (pushed image.Pushed) {
-	u.t.Helper()
-	must(u.t, json.Unmarshal([]byte(u.run("snapshot", "export", snapshot, ref)), &pushed))
-	return pushed
+// dockerLogin writes Docker's credentials for a registry into dir.
+func dockerLogin(t *testing.T, dir string, r *imagetest.Registry) {
+	must(t, os.MkdirAll(dir, 0o700))
+	login := fmt.Sprintf(`{"auths": {%q: {"auth": %q}}}`, r.Host, base64.StdEncoding.EncodeToString([]byte(r.Username+":"+r.Password)))
+	must(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(login), 0o600))
 }
 
-func TestExportedSnapshotStreams(t *testing.T) {
-	slowInLab(t)
-	registry := meter(t, imagetest.StartRegistry(t))
-	s, name := newServer(t), registry.host+"/saved:v1"
-	b := s.create(object{"envVars": object{"GREETING": "a b=c"}})
-	const look = `echo $(id -un) $PWD "$GREETING" $(sha256sum <data) $(cat note) $(grep -c '^user:' /etc/passwd)`
-	want := b.run("head -c 1M /dev/urandom >data; echo never synced >note; " + look)
-	snapshot := b.snapshot()
-	pushed := s.cliUser(t).export(snapshot, name)
-	b.kill()
-	s.call("DELETE", "/templates/"+url.PathEscape(snapshot), nil, nil)
-	eventually(t, func() error { return takeInventory(t, s).differs(s.idle) })
-
-	equal(t, s.fromImage(name).run(look), want)
-	var size int64
-	for i, layer := range s.images(name)[0].Layers {
-		equal(t, []any{layer.Digest, layer.Streamed}, []any{pushed.Layers[i].Digest, true})
-		size += layer.Size
-	}
-	served := registry.served.Load()
-	if t.Logf("%d of the image's %d bytes were fetched", served, size); served < 1<<20 || served > size/4 {
-		t.Error("that is not a small part of it")
+// holdsNoPassword looks through all that a server has stored or logged, but for layers and its cache of them.
+func holdsNoPassword(t *testing.T, r *imagetest.Registry, dirs ...string) {
+	t.Helper()
+	encoded := base64.StdEncoding.EncodeToString([]byte(r.Username + ":" + r.Password))
+	grep := exec.Command("grep", append([]string{"-rlF", "-e", r.Password, "-e", encoded, "--exclude-dir=run", "--exclude-dir=layers", "--exclude-dir=cache"}, dirs...)...)
+	if found, _ := grep.CombinedOutput(); grep.ProcessState.ExitCode() == 0 || len(found) > 0 {
+		t.Fatalf("looking for the password gave %s", found)
 	}
 }
 
 func TestUpstreamsImageRuns(t *testing.T) {
 	slowInLab(t)
 	hello := upstreamLayer(t, "hello-world.obd")
-	registry := imagetest.StartRegistry(t)
-	s := newServer(t, "--registry-mirror", "docker.io="+registry.Host)
+	s, registry := newServer(t), imagetest.StartRegistry(t)
+	s.args = []string{"--registry-mirror", "docker.io=" + registry.Host}
+	s.restart()
 	registry.Push(t, "library/hello-world", imagetest.Disk(hello))
 	b := s.fromImage("hello-world")
 	equal(t, b.run("/hello | grep Hello; sha256sum </hello; echo mine >~/file; cat ~/file"),
@@ -125,8 +155,7 @@ func TestUpstreamsImageRuns(t *testing.T) {
 func TestBuildingOnAStreamedImage(t *testing.T) {
 	slow(t)
 	empty := upstreamLayer(t, "ext4_64.tar.gz")
-	registry := imagetest.StartRegistry(t)
-	s := newServer(t)
+	s, registry := newServer(t), imagetest.StartRegistry(t)
 	u, name := s.cliUser(t), registry.Push(t, "empty", imagetest.Disk(empty)).Ref
 	u.run("pull", name, "--name", "pulled")
 	plan := object{"fromImage": name, "steps": []object{
@@ -145,29 +174,136 @@ func TestBuildingOnAStreamedImage(t *testing.T) {
 	for host, reused := range map[string]bool{registry.Host: true, imagetest.StartRegistry(t).Host: false} {
 		pushed := u.export("app", host+"/app")
 		equal(t, pushed.Layers[0].Reused, reused)
+		equal(t, fileInCleanImage(t, pushed.Image, "/built"), "built\n")
 		equal(t, s.fromImage(pushed.Image).run(look), want)
 	}
 }
 
 func TestOverlaybdThatCannotStreamIsCopied(t *testing.T) {
 	slow(t)
-	registry := imagetest.StartPrivateRegistry(t, "me", "s3cret")
-	s, name := newServer(t), registry.Host+"/base"
-	u := s.cliUser(t)
-	u.fails(1, "wants credentials", "snapshot", "export", "base", name)
-	u.fails(1, "nosuch", "snapshot", "export", "nosuch", name)
-	must(t, os.Mkdir(filepath.Join(u.home, ".docker"), 0o700))
-	login := fmt.Sprintf(`{"auths": {%q: {"auth": %q}}}`, registry.Host, base64.StdEncoding.EncodeToString([]byte("me:s3cret")))
-	must(t, os.WriteFile(filepath.Join(u.home, ".docker/config.json"), []byte(login), 0o600))
+	s, registry := newServer(t), imagetest.StartPrivateRegistry(t, "me", "s3cret-word")
+	u, name := s.cliUser(t), registry.Host+"/base"
+	dockerLogin(t, filepath.Join(u.home, ".docker"), registry)
 	pushed := u.export("base", name)
 	u.run("pull", name)
 	equal(t, s.images(name)[0].streamed(), make([]bool, len(pushed.Layers)))
 	for _, layer := range pushed.Layers {
 		must(t, os.Remove(registry.BlobPath(layer.Digest)))
 	}
+	s.restartWithoutCache()
 	equal(t, s.fromImage(name).run("python3 -c 'print(6 * 7)'"), "42")
+	holdsNoPassword(t, registry, s.home)
 
-	archive := imagetest.DockerArchive(t, imagetest.Named{Name: "hello:1", Image: imagetest.Disk(upstreamLayer(t, "hello-world.obd"))})
-	equal(t, s.convert(object{"image": "hello:1", "upload": s.upload(archive)}).streamed(), []bool{false})
-	equal(t, s.fromImage("hello:1").run("/hello | grep Hello"), "Hello from Docker!")
+	hello, open := upstreamLayer(t, "hello-world.obd"), imagetest.StartRegistry(t)
+	front := inFrontOf(t, open)
+	streams := func(want bool, request object) {
+		t.Helper()
+		stored := s.convert(request)
+		equal(t, []any{stored.Error, stored.streamed()}, []any{"", []bool{want}})
+		b := s.fromImage(stored.Image)
+		equal(t, b.run("/hello | grep Hello"), "Hello from Docker!")
+		b.kill()
+	}
+	name = front.host + "/hello"
+	open.Push(t, "hello", imagetest.Disk(hello))
+	streams(true, object{"image": name})
+	archive := imagetest.DockerArchive(t, imagetest.Named{Name: name + ":latest", Image: imagetest.Disk(hello)})
+	streams(false, object{"image": name, "upload": s.upload(archive)})
+
+	open.Push(t, "whole", imagetest.Disk(hello))
+	front.during(ignoresRanges, func() { streams(false, object{"image": front.host + "/whole"}) })
+
+	streams(false, object{"image": open.Push(t, "unchecked", imagetest.Disk(withoutChecksums(t, hello))).Ref})
+}
+
+// withoutChecksums is the layer as overlaybd-commit leaves it when it is not told to compress.
+func withoutChecksums(t *testing.T, blob imagetest.Blob) imagetest.Blob {
+	index, err := layer.ReadIndex(bytes.NewReader(blob.Data), int64(len(blob.Data)))
+	must(t, err)
+	plain := make([]byte, index.Length())
+	for at := 0; at < len(plain); at += layer.ChunkSize {
+		must(t, index.Decode(plain[at:min(at+layer.ChunkSize, len(plain))], int64(at/layer.ChunkSize), blob.Data, 0))
+	}
+	return imagetest.Overlaybd(plain)
+}
+
+func (s *server) restartWithoutCache() {
+	s.t.Helper()
+	s.stop()
+	must(s.t, os.RemoveAll(s.path("cache")))
+	s.start()
+}
+
+func TestBadOverlaybdImagesLeaveNothing(t *testing.T) {
+	slow(t)
+	hello := upstreamLayer(t, "hello-world.obd")
+	s, registry := newServer(t), imagetest.StartRegistry(t)
+	damaged := func(at int) imagetest.Blob {
+		data := bytes.Clone(hello.Data)
+		data[at]++
+		return imagetest.Overlaybd(data)
+	}
+	var zeros bytes.Buffer
+	must(t, layer.Pack(t.Context(), &zeros, layer.NewStack(1<<30)))
+	const inTable = 642560 - 4096
+	for i, c := range []struct {
+		layers []imagetest.Blob
+		words  string
+	}{
+		{[]imagetest.Blob{hello.With("version", "0.1.0-turbo.ociv1")}, "turbo-OCI"},
+		{[]imagetest.Blob{{Data: hello.Data}}, "lost the annotations"},
+		{[]imagetest.Blob{imagetest.Overlaybd(bytes.Repeat([]byte("junk"), 4096))}, "no LSMT"},
+		{[]imagetest.Blob{imagetest.Overlaybd(zeros.Bytes())}, "no ext4"},
+		{[]imagetest.Blob{damaged(inTable)}, "ZFile table"},
+		{[]imagetest.Blob{damaged(inTable), hello}, "ZFile table"},
+		{slices.Repeat([]imagetest.Blob{imagetest.Overlaybd([]byte("x"))}, 256), "at most 255"},
+	} {
+		ref := registry.Push(t, fmt.Sprint("bad", i), imagetest.Disk(c.layers...)).Ref
+		refused(t, s.try("POST", "/sandboxes-cold", object{"image": ref}), 400, c.words)
+		eventually(t, func() error { return takeInventory(t, s).differs(s.idle) })
+	}
+}
+
+func TestAFaultyRegistryGivesErrorsAndNoWrongBytes(t *testing.T) {
+	slow(t)
+	s := newServer(t, "--repo-timeout", "8s")
+	front := inFrontOf(t, imagetest.StartRegistry(t))
+	faults := []blobFault{
+		hangsUp, answers(http.StatusNotFound), answers(http.StatusUnauthorized),
+		rewrites(func(body []byte) { clear(body) }),
+		rewrites(func(body []byte) { body[len(body)/2] ^= 1 }),
+	}
+	b, name := s.create(nil), front.host+"/files"
+	b.run(fmt.Sprintf("for i in $(seq 0 %d); do head -c 8M /dev/urandom >$i; done", len(faults)))
+	read := func(file int) string { // the middle of it, which no read of another has brought in
+		return b.run(fmt.Sprintf("if dd if=%d of=/dev/shm/part bs=1M skip=4 count=1 iflag=direct status=none; then cksum </dev/shm/part; fi 2>&1", file))
+	}
+	var want []string
+	for i := range len(faults) + 1 {
+		want = append(want, read(i))
+	}
+	s.cliUser(t).export(b.snapshot(), name)
+	b.kill()
+
+	b = s.fromImage(name)
+	b.run("ls -l; cat /bin/bash /bin/dd /bin/cksum /lib/*/libc.so.6 | cksum; dd if=nosuch; true") // all that a read needs but its data
+	for i, fault := range faults {
+		front.during(fault, func() { equal(t, read(i), fmt.Sprintf("dd: error reading '%d': Input/output error", i)) })
+		equal(t, read(i), want[i])
+	}
+	front.during(ignoresRanges, func() { equal(t, read(len(faults)), want[len(faults)]) })
+
+	// A pause needs no registry, and waits for it to come back.
+	b.run("rm /dev/shm/part")
+	b.remember("mine", 1)
+	front.during(answers(http.StatusNotFound), func() {
+		b.pause()
+		b.awaitDurable()
+		s.restartWithoutCache()
+		refused(t, s.try("POST", b.Path()+"/connect", object{"timeout": lifetime}), 500, "not found at "+front.host)
+		equal(t, b.info().State, "paused")
+		equal(t, s.create(nil).run("echo others run"), "others run")
+	})
+	b.resume()
+	b.recall("mine")
 }
