@@ -163,12 +163,14 @@ func (s *Store) sweep(ctx context.Context, n *notice, garbage []sized, c *Collec
 	return errors.Join(err, n.acquit())
 }
 
-// deleteGarbage is not cancelled: the notice must outlast a deletion that may yet happen.
+// deleteGarbage is neither cancelled nor retried for long: the notice must outlast a deletion that may yet happen.
 func (s *Store) deleteGarbage(n *notice, o object) error {
 	if err := n.check(); err != nil {
 		return err
 	}
-	if err := s.repo.Delete(context.Background(), o.kind, o.name); err != nil || o.kind != repo.Layers {
+	ctx, cancel := context.WithTimeout(context.Background(), renewEvery)
+	defer cancel()
+	if err := s.repo.Delete(ctx, o.kind, o.name); err != nil || o.kind != repo.Layers {
 		return err
 	}
 	_ = s.backend.Drop(o.name) // the cache evicts it in time anyway
