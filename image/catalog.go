@@ -101,7 +101,7 @@ func (a *archive) find(ctx context.Context, name string) (*Image, error) {
 	switch indexed, why := a.findInIndex(ctx, name); {
 	case errors.As(why, new(unsupported)):
 		return nil, why
-	case why == nil && (err != nil || indexed.Digest == img.Digest && indexed.Overlaybd):
+	case why == nil && (img == nil || indexed.Digest == img.Digest && indexed.Overlaybd):
 		return indexed, nil
 	}
 	return img, err

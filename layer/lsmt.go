@@ -21,7 +21,12 @@ const (
 	lsmtAtIndex      = 32
 	lsmtAtCount      = 40
 	lsmtAtSize       = 48
+	lsmtAtUUID       = 56
+	lsmtAtParent     = 93
 	lsmtAtVersion    = 132
+
+	// noUUID is spelled out, since overlaybd logs an error for a field that is blank.
+	noUUID = "00000000-0000-0000-0000-000000000000"
 )
 
 // Flags that LSMT and ZFile frames have in common.
@@ -164,7 +169,7 @@ func decodeRecord(b []byte) (span, bool) {
 // recordsFor is the number of records that a range of this length takes.
 func recordsFor(length int64) int64 { return divUp(length, maxRecordLength) }
 
-// lsmtFrame encodes a frame. It leaves the UUIDs empty, so that equal layers have equal digests.
+// lsmtFrame encodes a frame. It gives no UUIDs, so that equal layers have equal digests.
 func lsmtFrame(flags uint32, indexAt, count, size int64) []byte {
 	frame := make([]byte, lsmtFrameSize)
 	copy(frame, lsmtMagic)
@@ -173,6 +178,8 @@ func lsmtFrame(flags uint32, indexAt, count, size int64) []byte {
 	le.PutUint64(frame[lsmtAtIndex:], uint64(indexAt))
 	le.PutUint64(frame[lsmtAtCount:], uint64(count))
 	le.PutUint64(frame[lsmtAtSize:], uint64(size))
+	copy(frame[lsmtAtUUID:], noUUID)
+	copy(frame[lsmtAtParent:], noUUID)
 	frame[lsmtAtVersion], frame[lsmtAtVersion+1] = 1, 1
 	return frame
 }

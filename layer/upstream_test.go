@@ -84,10 +84,9 @@ func TestTrailersEncodeAsUpstreamDoes(t *testing.T) {
 	if !bytes.Equal(must(readZFrame(payload, at, "trailer")).encode(), read(payload, at, zFrameSize)) {
 		t.Error("the ZFile trailer differs")
 	}
-	const uuidsAt = 56
 	z := must(openZFile(payload, payload.Size()))
 	theirs := read(z, z.size-lsmtFrameSize, lsmtFrameSize)
-	clear(theirs[uuidsAt:lsmtAtVersion])
+	copy(theirs[lsmtAtUUID:], noUUID)
 	const records = 768
 	if !bytes.Equal(lsmtFrame(flagData|flagSealed, z.size-lsmtFrameSize-records*recordSize, records, 64<<30), theirs) {
 		t.Error("the LSMT trailer differs")

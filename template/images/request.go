@@ -106,7 +106,7 @@ func joinable(conversions []*Conversion, r Request, isStored bool, stored Stored
 	for _, c := range slices.Backward(conversions) {
 		switch {
 		case r.Upload != "" || r.Refresh || c.Status().CreatedAt.Before(stored.CreatedAt):
-		case c.request.AnySize != r.AnySize && !(c.usable() && c.Status().DiskMB == r.DiskMB): // the two may end differently
+		case c.request.AnySize != r.AnySize && (!c.usable() || c.Status().DiskMB != r.DiskMB): // the two may end differently
 		case c.usable(), !isStored && (r.Credentials == nil || reflect.DeepEqual(c.request.Credentials, r.Credentials)):
 			return c
 		}
