@@ -195,10 +195,14 @@ func FuzzOpen(f *testing.F) {
 		f.Add(file)
 	}
 	f.Fuzz(func(t *testing.T, file []byte) {
-		l, err := openBytes(file)
-		if err != nil {
+		var l Layer
+		var err error
+		if frugal(t, len(file), func() { l, err = openBytes(file) }); err != nil {
 			wantErr(t, err, ErrCorrupt)
 			return
+		}
+		if _, err := FindSeal(bytes.NewReader(file), int64(len(file))); err != nil {
+			wantErr(t, err, ErrCorrupt)
 		}
 		extents := l.Extents()
 		must(checkExtents(l.Size(), extents))

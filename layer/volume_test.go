@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+
+	"agentenv/internal/fsutil"
 )
 
 func wantErr(t *testing.T, err, want error) {
@@ -174,4 +176,37 @@ func TestSlowLowerLayerDoesNotHoldUpCut(t *testing.T) {
 	close(release)
 	wg.Wait()
 	wantBytes(t, v, 1, []byte("edge"))
+}
+
+func TestReadCachedGivesTheBytesOrDeclines(t *testing.T) {
+	const size = 16 * pageSize
+	want := content(seeded(3), size)
+	slow, _, _ := stalled(flat{bytes.NewReader(want), []Extent{{Offset: size - pageSize, Length: pageSize}}})
+	v, dir := newVolume(t, NewStack(size, slow), 0)
+	clear(want[:2*pageSize])
+	must(v.WriteAt(want[2*pageSize:size-pageSize], 2*pageSize))
+	if !fsutil.Peek(v.head.file.Fd(), make([]byte, 1), lsmtFrameSize) {
+		t.Skip("the filesystem cannot refuse a read that would wait")
+	}
+	cut(t, v, filepath.Join(dir, "cut"))
+	copy(want[5*pageSize-7:], "in the head, across sectors")
+	must(v.WriteAt(want[5*pageSize-7:][:100], 5*pageSize-7))
+	clear(want[7*pageSize : 8*pageSize])
+	check(v.Zero(7*pageSize, pageSize))
+
+	p := bytes.Repeat([]byte{0xee}, size-pageSize)
+	if !v.ReadCached(p, 0) || !bytes.Equal(p, want[:len(p)]) {
+		t.Error("a gap, a cut, the head and zeros are not all at hand")
+	}
+	if v.ReadCached(p, 1) || v.ReadCached(p[:2], size-1) || v.ReadCached(p[:1], -1) {
+		t.Error("a slow layer, or what is out of range, is at hand")
+	}
+	v.gate.Lock()
+	if v.ReadCached(p, 0) {
+		t.Error("it read during a cut")
+	}
+	v.gate.Unlock()
+	if check(v.Close()); v.ReadCached(p, 0) {
+		t.Error("it read after Close")
+	}
 }

@@ -158,7 +158,7 @@ func (c *Cache) writable() *slab {
 // keep stores chunks, which lie one after another in data, if it can.
 func (c *Cache) keep(keys []key, data []byte, once bool) {
 	if s := c.writable(); s != nil {
-		if err := s.put(keys, data, once); err != nil {
+		if err := s.put(keys, data, once); err != nil && c.slab.Load() == s {
 			c.rest(err)
 		}
 	}

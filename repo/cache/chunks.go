@@ -53,58 +53,86 @@ func (f *chunks) lengthOf(n int64) int64 { return min(chunkSize, f.length-n*chun
 
 // Read is a layer.Source's.
 func (f *chunks) Read(p []byte, off int64, a layer.Access) error {
+	end := chunksIn(off + int64(len(p)))
+	// A read that fails half-way is made again, and its first half would pass for hot.
+	if all := (span{off / chunkSize, end}); a.Reach != layer.ReachStore && end > all.first+1 && !f.allKept(all) {
+		return layer.ErrOutOfReach
+	}
 	var held flightSet // so that what is fetched is used even if it cannot be kept
-	for end := chunksIn(off + int64(len(p))); len(p) > 0; {
-		n, within := off/chunkSize, off%chunkSize
-		piece := p[:min(int64(len(p)), chunkSize-within)]
-		if !f.readVerified(n, piece, within, a.Reach) {
-			if err := f.readAfresh(n, end, piece, within, a, &held); err != nil {
+	for len(p) > 0 {
+		done := f.readVerified(p, off, a.Reach)
+		if done == 0 {
+			within := off % chunkSize
+			done = min(int64(len(p)), chunkSize-within)
+			if err := f.readAfresh(off/chunkSize, end, p[:done], within, a, &held); err != nil {
 				return err
 			}
 		}
-		p, off = p[len(piece):], off+int64(len(piece))
+		p, off = p[done:], off+done
 	}
 	return nil
 }
 
-// readVerified is the fast path, for a chunk that has been read in this epoch. It takes no lock.
-func (f *chunks) readVerified(n int64, p []byte, within int64, reach layer.Reach) bool {
-	c := f.cache
-	r, s := ref(f.refs[n].Load()), c.slab.Load()
-	if r == 0 || s == nil {
+func (f *chunks) allKept(all span) bool {
+	s := f.cache.slab.Load()
+	if s == nil {
 		return false
 	}
-	slot := &s.states[r.slot()]
-	state := slot.Load()
-	if !r.holds(state) || epochOf(state) != c.epoch.Load() {
-		return false
+	for n := all.first; n < all.end; n++ {
+		if _, ok := s.stateOf(ref(f.refs[n].Load())); ok {
+			continue
+		}
+		if _, _, ok := s.find(f.key(n)); !ok {
+			return false
+		}
 	}
-	var ok bool
-	if s.noWait {
-		ok = s.peek(p, r.at()+within)
-	} else if reach != layer.ReachMemory {
-		_, err := s.data.ReadAt(p, r.at()+within)
-		ok = err == nil
-	}
-	if !ok || !r.holds(slot.Load()) || c.slab.Load() != s {
-		return false
-	}
-	if state&reused == 0 {
-		s.touch(r, within, int64(len(p)), 0)
-	}
-	c.hits[r.slot()%uint32(len(c.hits))].Add(1)
 	return true
+}
+
+// readVerified is the fast path, and takes no lock. It reads as far as the chunks
+// have been verified in this epoch and lie in a row, and returns how much that is.
+func (f *chunks) readVerified(p []byte, off int64, reach layer.Reach) int64 {
+	c := f.cache
+	s, epoch := c.slab.Load(), c.epoch.Load()
+	if s == nil {
+		return 0
+	}
+	var buf [32]ref
+	run, first, within := buf[:0], off/chunkSize, off%chunkSize
+	for i := range min(chunksIn(within+int64(len(p))), int64(len(buf))) {
+		r := ref(f.refs[first+i].Load())
+		if state, ok := s.stateOf(r); !ok || epochOf(state) != epoch || i > 0 && r.slot() != run[i-1].slot()+1 {
+			break
+		}
+		run = append(run, r)
+	}
+	if len(run) == 0 {
+		return 0
+	}
+	length := min(int64(len(p)), int64(len(run))*chunkSize-within)
+	if !s.read(p[:length], run[0].at()+within, reach) || c.slab.Load() != s {
+		return 0
+	}
+	for i, r := range run {
+		state, ok := s.stateOf(r)
+		if !ok {
+			return 0
+		}
+		if start := int64(i) * chunkSize; state&reused == 0 {
+			from := max(within, start)
+			s.touch(r, from-start, min(within+length, start+chunkSize)-from, 0)
+		}
+	}
+	c.hits[run[0].slot()%uint32(len(c.hits))].Add(int64(len(run)))
+	return length
 }
 
 // readAfresh reads part of chunk n, for a read that goes on up to the chunk end.
 func (f *chunks) readAfresh(n, end int64, p []byte, within int64, a layer.Access, held *flightSet) error {
-	if a.Reach == layer.ReachMemory {
-		return layer.ErrOutOfReach
-	}
 	f.follow(n)
 	for {
 		fl := (*held)[n]
-		if fl == nil && f.readKept(n, p, within, a.Once) {
+		if fl == nil && f.readKept(n, p, within, a) {
 			return nil
 		}
 		if a.Reach != layer.ReachStore {
@@ -132,7 +160,7 @@ func (f *chunks) readAfresh(n, end int64, p []byte, within int64, a layer.Access
 var chunkBuffers = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
 // readKept reads a whole chunk from its slot and verifies it.
-func (f *chunks) readKept(n int64, p []byte, within int64, once bool) bool {
+func (f *chunks) readKept(n int64, p []byte, within int64, a layer.Access) bool {
 	c := f.cache
 	s := c.slab.Load()
 	if s == nil {
@@ -148,10 +176,12 @@ func (f *chunks) readKept(n int64, p []byte, within int64, once bool) bool {
 		defer chunkBuffers.Put(buf)
 		data = buf[:length]
 	}
-	_, err := s.data.ReadAt(data, r.at())
+	if ok = s.read(data, r.at(), a.Reach); !ok && a.Reach == layer.ReachMemory {
+		return false
+	}
 	// The CRC is enough for what this process has written, or has compared with the sum.
 	state := s.states[r.slot()].Load()
-	if err != nil || !r.holds(state) || checksum(data) != e.crc || state&trusted == 0 && !f.format.Matches(n, data) {
+	if !ok || !r.holds(state) || checksum(data) != e.crc || state&trusted == 0 && !f.format.Matches(n, data) {
 		s.discard(r)
 		return false
 	}
@@ -160,7 +190,7 @@ func (f *chunks) readKept(n int64, p []byte, within int64, once bool) bool {
 	}
 	s.touch(r, within, int64(len(p)), c.epoch.Load())
 	f.refs[n].Store(uint64(r))
-	if once {
+	if a.Once {
 		s.readOnce(r)
 	}
 	c.hits[r.slot()%uint32(len(c.hits))].Add(1)

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/internal/fsutil"
+	"agentenv/layer"
 )
 
 // slab is the cache's two files, and the table of what is in them.
@@ -71,25 +72,34 @@ func (s *slab) intact() bool {
 
 func (s *slab) used() int64 { return (stat(s.data).Blocks + stat(s.index).Blocks) * 512 }
 
-// abandon frees the space of a slab that is no longer intact. A reader may still
-// have the descriptor, so that is left to the collector.
+// abandon frees the space of a slab that is no longer intact. A reader may still have
+// the descriptor's number, so that stands for /dev/null until the collector closes it.
 func (s *slab) abandon() {
 	for _, f := range []*os.File{s.index, s.data} {
 		if stat(f).Nlink > 0 {
 			_ = os.Remove(f.Name()) // or the next slab fails to lock it, and says so
 		}
-		_ = f.Truncate(0) // or the collector frees it
 	}
 	_ = s.index.Close() // nothing in it is wanted
+	if null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0); err == nil {
+		defer null.Close()
+		control(s.data, func(fd int) error { return unix.Dup3(int(null.Fd()), fd, unix.O_CLOEXEC) })
+	}
 }
 
 func (s *slab) close() error { return errors.Join(s.index.Close(), s.data.Close()) }
 
-// peek fills p if the page cache has the bytes.
-func (s *slab) peek(p []byte, off int64) bool {
-	ok := fsutil.Peek(s.fd, p, off)
-	runtime.KeepAlive(s.data)
-	return ok
+// read fills p, and with layer.ReachMemory only if the page cache has the bytes.
+func (s *slab) read(p []byte, off int64, reach layer.Reach) bool {
+	if s.noWait && fsutil.Peek(s.fd, p, off) {
+		runtime.KeepAlive(s.data)
+		return true
+	}
+	if reach == layer.ReachMemory {
+		return false
+	}
+	_, err := s.data.ReadAt(p, off)
+	return err == nil
 }
 
 // put stores as many as it can of the chunks that lie one after another in data.

@@ -102,6 +102,15 @@ func (t *table) has(name uint64) bool {
 	return t.names[name] != nil
 }
 
+// stateOf returns the state of r's slot, if that still holds r's chunk.
+func (t *table) stateOf(r ref) (uint64, bool) {
+	if r == 0 || int(r.slot()) >= len(t.states) {
+		return 0, false
+	}
+	state := t.states[r.slot()].Load()
+	return state, r.holds(state)
+}
+
 func (t *table) refTo(slot uint32) ref {
 	return ref(t.states[slot].Load()>>genShift<<genShift) | ref(slot)
 }
