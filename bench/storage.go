@@ -109,6 +109,7 @@ type part struct {
 var parts = []part{
 	{"cold", (*storageRun).coldLacks, (*storageRun).cold},
 	{"churn", nil, (*storageRun).churn},
+	{"stack", nil, (*storageRun).stack},
 	{"device", (*storageRun).deviceLacks, (*storageRun).device},
 }
 

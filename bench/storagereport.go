@@ -17,6 +17,7 @@ type StorageReport struct {
 
 	Cold  *ColdReport  `json:"cold,omitempty"`
 	Churn *ChurnReport `json:"churn,omitempty"`
+	Stack *StackReport `json:"stack,omitempty"`
 
 	Device *DeviceReport `json:"device,omitempty"`
 }
@@ -36,6 +37,9 @@ func (r StorageReport) Print(w io.Writer) error {
 	}
 	if r.Churn != nil {
 		r.Churn.print(table, r.Load)
+	}
+	if r.Stack != nil {
+		r.Stack.print(table)
 	}
 	if r.Device != nil {
 		r.Device.print(table, r.Load)
