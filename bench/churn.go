@@ -48,7 +48,7 @@ func (c ChurnReport) medianAround(round int) float64 {
 }
 
 func (r *storageRun) churn(ctx context.Context, dir string) error {
-	node := Node{Dirs: storage.Dirs(dir), Base: r.Guest}
+	node := Node{Dirs: storage.Dirs(dir)}
 	r.sayf("timing %d rounds of overwriting %d MiB, pausing and resuming", r.Rounds, r.ChurnMB)
 	return r.withServer(ctx, node, func(s *Server) (err error) {
 		base, err := s.Layers(ctx, template.Base)

@@ -1,12 +1,14 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"time"
 
 	"agentenv/repo"
@@ -72,18 +74,17 @@ func (r *storageRun) cold(ctx context.Context, dir string) error {
 	if err := store.Export(); err != nil {
 		return err
 	}
-	node := Node{storage.Dirs(dir), r.Guest, &repo.OSS{Endpoint: proxy.URL, Region: seaweed.Region, Bucket: seaweed.Bucket}}
-	// A server restores base as it starts. Of the same shape, that would fetch the template's kernel pages.
-	node.Base.MemoryMB += 128
-
+	oss := repo.OSS{Endpoint: store.URL, Region: seaweed.Region, Bucket: seaweed.Bucket}
 	report := new(ColdReport)
+	if err := r.publishTemplate(ctx, cmp.Or(r.Keep, filepath.Join(dir, "builder")), oss, report); err != nil {
+		return err
+	}
+
+	// This server has a base template of its own, so its start reads nothing of the other's.
+	oss.Endpoint = proxy.URL
+	node := Node{storage.Dirs(filepath.Join(dir, "node")), &oss}
 	var cache string
-	r.sayf("making a template of %s", r.Root)
-	err = r.withServer(ctx, node, func(s *Server) error {
-		cache = s.Cache
-		return r.makeTemplate(ctx, s, report)
-	})
-	if err != nil {
+	if err := r.withServer(ctx, node, func(s *Server) error { cache = s.Cache; return nil }); err != nil {
 		return err
 	}
 	proxy.SetLatency(r.Latency)

@@ -23,6 +23,7 @@ type StorageLoad struct {
 	Parts []string `json:"parts"`
 
 	Root    string        `json:"root"` // a tar of the cold start's files
+	Keep    string        `json:"-"`    // a directory in which their conversion outlasts the run
 	Command string        `json:"command"`
 	Latency time.Duration `json:"latencyNs"`
 	Starts  int           `json:"starts"`
@@ -61,7 +62,6 @@ func (l StorageLoad) Check() error {
 // Node is a server to start. Its repository and its cache are in its home, unless OSS is set.
 type Node struct {
 	Dirs storage.Dirs
-	Base vmm.Shape
 	OSS  *repo.OSS
 }
 

@@ -64,6 +64,9 @@ func benchDir(cmd *cobra.Command, s settings) (string, error) {
 
 // moveTo makes the settings those of a server that keeps everything in home, and shares only the downloaded programs.
 func (s *settings) moveTo(home string) error {
+	if err := os.MkdirAll(home, 0o755); err != nil {
+		return err
+	}
 	downloads := s.binDir()
 	s.home, s.listen, s.repository = home, "127.0.0.1:0", repoSettings{}
 	if err := os.Symlink(downloads, s.binDir()); !errors.Is(err, fs.ErrExist) {

@@ -30,6 +30,7 @@ func benchStorageCommand(s *settings) *cobra.Command {
 	asJSON := f.Bool("json", false, "print JSON")
 	f.StringSliceVar(&load.Parts, "parts", nil, "`names` of the parts to run, among "+strings.Join(bench.StorageParts(), ", ")+" (default all that can run here)")
 	f.StringVar(&load.Root, "root", "", "cold: tar `file` of the template's files, which scripts/packages-root.sh makes")
+	f.StringVar(&load.Keep, "keep", "", "cold: `directory` in which to keep the converted tar for later runs")
 	f.StringVar(&load.Command, "command", "python3 -c 'import numpy'", "cold: the first `command`")
 	f.DurationVar(&load.Latency, "latency", 20*time.Millisecond, "cold: `time` that the store adds to each request")
 	f.IntVar(&load.Starts, "starts", 7, "cold: samples of each kind of start")
@@ -65,7 +66,7 @@ func (s *settings) startForBench(ctx context.Context, want bench.Node) (*bench.S
 	if err := own.moveTo(string(want.Dirs)); err != nil {
 		return nil, err
 	}
-	if own.base = want.Base; want.OSS != nil {
+	if want.OSS != nil {
 		own.repository = repoSettings{backend: repoOSS, oss: *want.OSS}
 	}
 	n, err := startNode(ctx, &own)
