@@ -1,0 +1,83 @@
+package e2e
+
+import (
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"testing"
+	"time"
+)
+
+// repeatedly calls fn in the background until stop, which says how often that was.
+func repeatedly(t *testing.T, fn func() error) (stop func() int64) {
+	var calls int64
+	var err error
+	stopping, done := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(done)
+		for ; err == nil; calls++ {
+			select {
+			case <-stopping:
+				return
+			case <-t.Context().Done():
+				return
+			case <-time.After(20 * time.Millisecond):
+				err = fn()
+			}
+		}
+	}()
+	return func() int64 {
+		t.Helper()
+		close(stopping)
+		<-done
+		must(t, err)
+		return calls
+	}
+}
+
+// bytesUnder leaves out a file that goes as it looks.
+func bytesUnder(dir string) (total int64) {
+	_ = filepath.WalkDir(dir, func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			if info, err := entry.Info(); err == nil {
+				total += info.Size()
+			}
+		}
+		return nil
+	})
+	return total
+}
+
+func TestChurnStaysBounded(t *testing.T) {
+	slow(t)
+	const rounds, megabytes = 16, 20
+	s := newServer(t)
+	before := bytesUnder(s.path("repo/layers"))
+	stored := func() int64 { return bytesUnder(s.path("repo/layers")) - before }
+	b := s.create(nil)
+	b.remember("first", 1)
+	var first int64
+	for round := range rounds {
+		want := b.run(fmt.Sprintf("dd if=/dev/urandom of=churn bs=1M count=%d iflag=fullblock conv=notrunc,fsync status=none && cksum <churn", megabytes))
+		b.pause()
+		if round%4 == 0 { // the others resume while they are being committed
+			b.awaitDurable()
+			if round == 0 {
+				first = stored()
+				between(t, "bytes of the first pause", first, megabytes<<20, 6*megabytes<<20)
+			}
+			eventually(t, func() error {
+				if now := stored(); now >= 3*first {
+					return fmt.Errorf("round %d leaves %d bytes, and the first left %d", round, now, first)
+				}
+				return nil
+			})
+		}
+		b.resume()
+		equal(t, b.run("dd if=churn bs=1M iflag=direct status=none | cksum; cksum <churn"), want+"\n"+want) // from the disk, and from memory
+	}
+	b.recall("first")
+	b.kill()
+	eventually(t, func() error { return takeInventory(t, s).differs(s.idle) })
+	equal(t, stored(), 0)
+}
