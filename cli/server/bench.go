@@ -14,6 +14,7 @@ import (
 
 	"agentenv/bench"
 	"agentenv/internal/isolate"
+	"agentenv/storage"
 	"agentenv/template"
 )
 
@@ -68,7 +69,7 @@ func (s *settings) moveTo(home string) error {
 		return err
 	}
 	downloads := s.binDir()
-	s.home, s.listen, s.repository = home, "127.0.0.1:0", repoSettings{}
+	s.home, s.cacheDir, s.listen, s.repository = home, storage.Dirs(home).Cache(), "127.0.0.1:0", repoSettings{}
 	if err := os.Symlink(downloads, s.binDir()); !errors.Is(err, fs.ErrExist) {
 		return err
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -75,7 +74,7 @@ func (s *settings) startForBench(ctx context.Context, want bench.Node) (*bench.S
 	}
 	return &bench.Server{
 		Client: n.client(), Host: bench.NewHost(cpuModel(), n.driver, n.storage.Status().Frontend), Repo: n.storage.Repo(),
-		Cache: filepath.Join(own.home, "cache"), Layers: n.layersOf, Quiesce: n.runtime.Wait, Stop: n.stop,
+		Cache: own.cacheDir, Layers: n.layersOf, Quiesce: n.runtime.Wait, Stop: n.stop,
 	}, nil
 }
 

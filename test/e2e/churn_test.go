@@ -2,51 +2,8 @@ package e2e
 
 import (
 	"fmt"
-	"io/fs"
-	"path/filepath"
 	"testing"
-	"time"
 )
-
-// repeatedly calls fn in the background until stop, which says how often that was.
-func repeatedly(t *testing.T, fn func() error) (stop func() int64) {
-	var calls int64
-	var err error
-	stopping, done := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(done)
-		for ; err == nil; calls++ {
-			select {
-			case <-stopping:
-				return
-			case <-t.Context().Done():
-				return
-			case <-time.After(20 * time.Millisecond):
-				err = fn()
-			}
-		}
-	}()
-	return func() int64 {
-		t.Helper()
-		close(stopping)
-		<-done
-		must(t, err)
-		return calls
-	}
-}
-
-// bytesUnder leaves out a file that goes as it looks.
-func bytesUnder(dir string) (total int64) {
-	_ = filepath.WalkDir(dir, func(_ string, entry fs.DirEntry, err error) error {
-		if err == nil && !entry.IsDir() {
-			if info, err := entry.Info(); err == nil {
-				total += info.Size()
-			}
-		}
-		return nil
-	})
-	return total
-}
 
 func TestChurnStaysBounded(t *testing.T) {
 	slow(t)

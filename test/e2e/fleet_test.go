@@ -5,12 +5,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -228,9 +230,42 @@ func smallDisk(t *testing.T, bytes int64) (dir string, resize func(bytes int64))
 	return dir, func(bytes int64) { must(t, unix.Mount("", dir, "", unix.MS_REMOUNT, fmt.Sprint("size=", bytes))) }
 }
 
-// usedBytes is how much of the filesystem at dir is taken, by deleted files too.
-func usedBytes(dir string) int64 {
-	var fs unix.Statfs_t
-	_ = unix.Statfs(dir, &fs) // zero fails the caller's check
-	return int64(fs.Blocks-fs.Bfree) * fs.Bsize
+// repeatedly calls fn in the background until stop, which says how often that was.
+func repeatedly(t *testing.T, fn func() error) (stop func() int64) {
+	var calls int64
+	var err error
+	stopping, done := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(done)
+		for ; err == nil; calls++ {
+			select {
+			case <-stopping:
+				return
+			case <-t.Context().Done():
+				return
+			case <-time.After(20 * time.Millisecond):
+				err = fn()
+			}
+		}
+	}()
+	return func() int64 {
+		t.Helper()
+		close(stopping)
+		<-done
+		must(t, err)
+		return calls
+	}
+}
+
+// bytesUnder is what the files take of their disk. It leaves out a file that goes as it looks.
+func bytesUnder(dir string) (total int64) {
+	_ = filepath.WalkDir(dir, func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			if info, err := entry.Info(); err == nil {
+				total += info.Sys().(*syscall.Stat_t).Blocks * 512
+			}
+		}
+		return nil
+	})
+	return total
 }
