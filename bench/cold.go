@@ -23,7 +23,7 @@ type ColdReport struct {
 	// StoredBytes are those of the template's layers, compressed.
 	StoredBytes int64 `json:"storedBytes"`
 
-	// First and Cold are on a restarted server whose cache was deleted. Only First has no trace.
+	// First and Cold are on a restarted server whose cache was deleted. Only First has no trace of its own.
 	First Starts `json:"first"`
 	Cold  Starts `json:"cold"`
 	// Kept is on a restarted server with its cache. Again is on one that has just done the same.

@@ -60,7 +60,7 @@ func (c ColdReport) print(table io.Writer, load StorageLoad) {
 		name string
 		Starts
 	}{
-		{"cache deleted, no trace yet", c.First},
+		{"cache deleted, never started before", c.First},
 		{"cache deleted", c.Cold},
 		{"cache kept, server restarted", c.Kept},
 		{"again, on the same server", c.Again},

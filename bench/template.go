@@ -38,7 +38,7 @@ func (r *storageRun) publishTemplate(ctx context.Context, home string, store rep
 	if err != nil {
 		return err
 	}
-	return from.CopyTo(ctx, to, repo.Layers, repo.States, repo.Manifests, repo.Templates)
+	return from.CopyTo(ctx, to, repo.Layers, repo.Traces, repo.States, repo.Manifests, repo.Templates)
 }
 
 // makeTemplate does as a user would: it loads an image, and builds on it with no steps.
