@@ -101,6 +101,9 @@ func TestARestoreThatDiesIsTriedAgain(t *testing.T) {
 	newest := box{s: s}
 	s.call("GET", "/sandboxes/"+s.list("state=running")[0], nil, &newest.Sandbox)
 	equal(t, newest.run("echo alive"), "alive")
+	if s.vmm == "qemu" { // its kernel would now and then die of this instruction
+		equal(t, newest.run("grep -c -w cx16 /proc/cpuinfo; true"), "0")
+	}
 }
 
 func TestDurability(t *testing.T) {

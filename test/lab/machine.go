@@ -192,6 +192,8 @@ func kernelArgs() string {
 		"mitigations=off init_on_alloc=0 randomize_kstack_offset=off cryptomgr.notests audit=0",
 		// On a busy host the processors stand still at times, which is no fault.
 		"nowatchdog rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable no_timer_check",
+		// QEMU 7.2's cmpxchg16b can corrupt the flags. This hides it from the guests' kernels too.
+		"clearcpuid=cx16",
 		"kvm_amd.npt=1",
 	}
 	if khz := hostKHz(); khz > 0 {

@@ -62,7 +62,10 @@ func (d *Driver) Version() string { return d.version }
 func (d *Driver) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
 	// An emulated guest on a busy host hangs calibrating its clock, so it is told
 	// the rate. It has no speculation to mitigate.
-	args := fmt.Sprintf("%s reboot=t tsc_early_khz=%d tsc=reliable no_timer_check mitigations=off", vmm.KernelArgs, tscKHz())
+	//
+	// QEMU 7.2's cmpxchg16b can leave an earlier operand in the flags, and the kernel's allocator
+	// then runs with the trap and direction flags set. Programs still see the instruction in CPUID.
+	args := fmt.Sprintf("%s reboot=t tsc_early_khz=%d tsc=reliable no_timer_check mitigations=off clearcpuid=cx16", vmm.KernelArgs, tscKHz())
 	return d.start(ctx, spec, jail.Command{
 		Args:  []string{"-kernel", jail.Kernel, "-initrd", jail.Initramfs, "-append", args},
 		Files: map[string]string{jail.Kernel: kernel.Image, jail.Initramfs: kernel.Initramfs},
