@@ -56,7 +56,7 @@ func (r *storageRun) churn(ctx context.Context, dir string) error {
 			return err
 		}
 		s.Quiesce()
-		watch := &watcher{dirs: node.Dirs, seen: map[string]bool{}}
+		watch := &watcher{dirs: node.Dirs, template: base, seen: map[string]bool{}}
 		before, err := awaitSteady(ctx, time.Second, watch.stored)
 		if err != nil {
 			return err
@@ -117,9 +117,7 @@ func compactedSize(ctx context.Context, r *repo.Repo, m snapshot.Manifest, templ
 		names []string
 		size  int64
 	}{{m.Disk, storage.DiskSize}, {m.Memory, m.MemoryBytes()}} {
-		own := slices.DeleteFunc(slices.Clone(stack.names), func(name string) bool {
-			return slices.ContainsFunc(template, func(l storage.Layer) bool { return l.Name == name })
-		})
+		own := slices.DeleteFunc(slices.Clone(stack.names), func(name string) bool { return among(template, name) })
 		merged, err := openStack(r, own, stack.size)
 		if err != nil {
 			return 0, err
@@ -131,4 +129,8 @@ func compactedSize(ctx context.Context, r *repo.Repo, m snapshot.Manifest, templ
 		total += packed.Size
 	}
 	return total, nil
+}
+
+func among(layers []storage.Layer, name string) bool {
+	return slices.ContainsFunc(layers, func(l storage.Layer) bool { return l.Name == name })
 }

@@ -14,7 +14,8 @@ import (
 
 // watcher looks at a server's files from outside. One that goes as it looks is simply not counted.
 type watcher struct {
-	dirs storage.Dirs
+	dirs     storage.Dirs
+	template []storage.Layer
 
 	seen                   map[string]bool // manifests, by path
 	peak                   int64
@@ -22,7 +23,8 @@ type watcher struct {
 	latest                 snapshot.Manifest // of those in the repository
 }
 
-// stored adds up the repository's files, but for the node's notes of what it holds.
+// stored adds up the repository's files, but for the node's notes of what it holds,
+// and the template's layers with their traces.
 func (w *watcher) stored() (total int64) {
 	_ = filepath.WalkDir(w.dirs.Repo(), func(_ string, entry fs.DirEntry, err error) error {
 		if err != nil {
@@ -31,7 +33,7 @@ func (w *watcher) stored() (total int64) {
 		if kind := repo.Kind(entry.Name()); kind == repo.Nodes || kind == repo.Pins || kind == repo.Claims || kind == repo.Collectors {
 			return fs.SkipDir
 		}
-		if info, err := entry.Info(); err == nil && !entry.IsDir() {
+		if info, err := entry.Info(); err == nil && !entry.IsDir() && !among(w.template, entry.Name()) {
 			total += info.Size()
 		}
 		return nil
