@@ -20,7 +20,7 @@ type Reach uint8
 const (
 	ReachStore Reach = iota
 	ReachDisk
-	ReachMemory // such a read never waits
+	ReachMemory // such a read does not wait, unless the kernel has only just taken a page away
 )
 
 // Access says how a read is to be served. The zero value is a plain read.

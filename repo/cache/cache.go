@@ -117,6 +117,7 @@ func (c *Cache) nextEpoch() {
 	c.epoch.Store(ended%maxEpoch + 1)
 	c.resting.Store(false)
 	if s := c.intact(); s != nil {
+		s.mapped.nextEpoch()
 		s.release(ended, c.epoch.Load())
 	}
 }

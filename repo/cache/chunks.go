@@ -60,7 +60,7 @@ func (f *chunks) Read(p []byte, off int64, a layer.Access) error {
 	}
 	var held flightSet // so that what is fetched is used even if it cannot be kept
 	for len(p) > 0 {
-		done := f.readVerified(p, off, a.Reach)
+		done := f.readVerified(p, off, a)
 		if done == 0 {
 			within := off % chunkSize
 			done = min(int64(len(p)), chunkSize-within)
@@ -91,7 +91,7 @@ func (f *chunks) allKept(all span) bool {
 
 // readVerified is the fast path, and takes no lock. It reads as far as the chunks
 // have been verified in this epoch and lie in a row, and returns how much that is.
-func (f *chunks) readVerified(p []byte, off int64, reach layer.Reach) int64 {
+func (f *chunks) readVerified(p []byte, off int64, a layer.Access) int64 {
 	c := f.cache
 	s, epoch := c.slab.Load(), c.epoch.Load()
 	if s == nil {
@@ -110,7 +110,8 @@ func (f *chunks) readVerified(p []byte, off int64, reach layer.Reach) int64 {
 		return 0
 	}
 	length := min(int64(len(p)), int64(len(run))*chunkSize-within)
-	if !s.read(p[:length], run[0].at()+within, reach) || c.slab.Load() != s {
+	p, at := p[:length], run[0].at()+within
+	if ok := !a.Once && s.mapped.read(p, at) || s.read(p, at, a.Reach); !ok || c.slab.Load() != s {
 		return 0
 	}
 	for i, r := range run {

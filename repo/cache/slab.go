@@ -19,15 +19,16 @@ import (
 type slab struct {
 	*table
 	data, index *os.File
-	fd          uintptr // of data
-	size        int64   // likewise
-	noWait      bool    // its filesystem can refuse a read that would wait
+	mapped      *mapping // of data
+	fd          uintptr  // of data
+	size        int64    // likewise
+	noWait      bool     // its filesystem can refuse a read that would wait
 }
 
 func openSlab(cfg Config) (_ *slab, err error) {
 	// The rest is for the directory, and for the filesystem's own lists of the files' blocks.
 	slots := (cfg.Limit - cfg.Limit/512 - 8*pageSize) / (chunkSize + entrySize)
-	s := &slab{size: slots * chunkSize}
+	s := &slab{size: slots*chunkSize + 1}
 	if err := os.MkdirAll(cfg.Dir, 0o700); err != nil {
 		return nil, err
 	}
@@ -39,13 +40,17 @@ func openSlab(cfg Config) (_ *slab, err error) {
 	}
 	// With its whole size from the start, the file shows if it is ever cut.
 	err = s.data.Truncate(s.size)
+	if err == nil {
+		_, err = s.data.WriteAt([]byte{endMark}, s.size-1)
+	}
 	if err == nil && stat(s.index).Size > slots*entrySize {
 		err = s.index.Truncate(slots * entrySize)
 	}
 	if err != nil {
-		return nil, errors.Join(err, s.close())
+		return nil, errors.Join(err, s.index.Close(), s.data.Close())
 	}
 	s.table, s.fd = newTable(slots), s.data.Fd()
+	s.mapped = newMapping(s.fd, s.size)
 	s.load(s.index)
 	_, err = unix.Preadv2(int(s.fd), [][]byte{{0}}, s.size, unix.RWF_NOWAIT)
 	s.noWait = err == nil
@@ -80,14 +85,14 @@ func (s *slab) abandon() {
 			_ = os.Remove(f.Name()) // or the next slab fails to lock it, and says so
 		}
 	}
-	_ = s.index.Close() // nothing in it is wanted
+	_, _ = s.index.Close(), s.mapped.detach() // nothing in either is wanted
 	if null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0); err == nil {
 		defer null.Close()
 		control(s.data, func(fd int) error { return unix.Dup3(int(null.Fd()), fd, unix.O_CLOEXEC) })
 	}
 }
 
-func (s *slab) close() error { return errors.Join(s.index.Close(), s.data.Close()) }
+func (s *slab) close() error { return errors.Join(s.mapped.detach(), s.index.Close(), s.data.Close()) }
 
 // read fills p, and with layer.ReachMemory only if the page cache has the bytes.
 func (s *slab) read(p []byte, off int64, reach layer.Reach) bool {
