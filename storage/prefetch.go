@@ -46,7 +46,7 @@ type prefetcher struct {
 
 // startPrefetcher looks for a trace while the layers are being opened. It returns nil if
 // there is nothing to do, as for a capture that this node has lately made for one use.
-func (t *viewTable) startPrefetcher(s Stack) *prefetcher {
+func (t *viewTable) startPrefetcher(s Stack, progress *atomic.Int64) *prefetcher {
 	if len(s.Layers) == 0 {
 		return nil
 	}
@@ -55,7 +55,7 @@ func (t *viewTable) startPrefetcher(s Stack) *prefetcher {
 		stack: make(chan *layer.Stack, 1), left: make(chan struct{}, 1), wanted: make(chan struct{}, 1),
 	}
 	if s.Traced {
-		p.record = &recorder{seen: pageSet{}}
+		p.record = newRecorder(progress)
 	} else if top := p.top(); !top.Durable() || p.packed.cache.Has(top.Name) {
 		return nil
 	}
@@ -123,7 +123,7 @@ func (p *prefetcher) run(ctx context.Context) {
 		case <-p.left:
 			own = p.save(ctx, own)
 		case <-tick.C:
-			if p.idle.Load() == nil && w.closesAfter(time.Second, p.record.pagesSeen()) {
+			if p.idle.Load() == nil && w.closesAfter(time.Second, p.record.progress.Load()) {
 				tick.Stop()
 				stack.Watch(nil)
 				own, p.record = p.save(ctx, own), nil
@@ -137,10 +137,10 @@ func (p *prefetcher) run(ctx context.Context) {
 // window is how long a recording has run.
 type window struct {
 	age, quiet time.Duration
-	pages      int
+	pages      int64
 }
 
-func (w *window) closesAfter(passed time.Duration, pages int) bool {
+func (w *window) closesAfter(passed time.Duration, pages int64) bool {
 	if w.age, w.quiet = w.age+passed, w.quiet+passed; pages != w.pages {
 		w.pages, w.quiet = pages, 0
 	}

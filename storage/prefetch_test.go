@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -55,7 +56,7 @@ func (n *node) start(depth int, traced bool) *view {
 		testenv.Must(n.T, n.forget(l.Name))
 		n.layers.packed.evict(l.Name)
 	}
-	v, err := n.acquire(Stack{Size: 8 << 20, Layers: n.stack[:depth], Traced: traced}, false, true)
+	v, err := n.acquire(Stack{Size: 8 << 20, Layers: n.stack[:depth], Traced: traced}, false, true, new(atomic.Int64))
 	testenv.Must(n.T, err)
 	return v
 }
@@ -135,7 +136,7 @@ func TestAPrivateCaptureBorrowsATraceOnlyWhenItIsCold(t *testing.T) {
 	if _, err := n.store.Stat(t.Context(), repo.Traces, "upper"); err == nil {
 		t.Error("it left a trace")
 	}
-	if n.startPrefetcher(Stack{Layers: n.stack}) != nil {
+	if n.startPrefetcher(Stack{Layers: n.stack}, nil) != nil {
 		t.Error("it looks for a trace though it is cached")
 	}
 }
@@ -177,7 +178,7 @@ func TestAViewClosesWhileItsPrefetchIsStalled(t *testing.T) {
 }
 
 func TestAShortStartLeavesALongOnesTrace(t *testing.T) {
-	old, r := trace{Runs: [][2]int64{{0, 1000}}}, recorder{seen: pageSet{}}
+	old, r := trace{Runs: [][2]int64{{0, 1000}}}, newRecorder(new(atomic.Int64))
 	r.see(layer.Range{Offset: 900 * tracePage, Length: 150 * tracePage})
 	if _, better := r.improve(old); better {
 		t.Error("50 new pages replace 1000")
@@ -190,7 +191,7 @@ func TestAShortStartLeavesALongOnesTrace(t *testing.T) {
 
 func TestTheLargestTracesCanBeRead(t *testing.T) {
 	for _, length := range []int64{tracePage, 2 * tracePage, 1 << 20} {
-		r := recorder{seen: pageSet{}}
+		r := newRecorder(new(atomic.Int64))
 		for off := DiskSize - length; off > DiskSize-2<<30; off -= 2 * length {
 			r.see(layer.Range{Offset: off, Length: length})
 		}
@@ -206,7 +207,7 @@ func TestTheLargestTracesCanBeRead(t *testing.T) {
 func TestARecordingEnds(t *testing.T) {
 	for busy, want := range map[time.Duration]time.Duration{0: leastWindow, time.Minute: time.Minute + quietEnds, time.Hour: mostWindow} {
 		var w window
-		for !w.closesAfter(time.Second, int(min(w.age+time.Second, busy)/time.Second)) {
+		for !w.closesAfter(time.Second, int64(min(w.age+time.Second, busy)/time.Second)) {
 			continue
 		}
 		if w.age != want {

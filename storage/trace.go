@@ -6,6 +6,7 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"agentenv/internal/format"
 	"agentenv/layer"
@@ -82,10 +83,18 @@ func (t trace) pages() pageSet {
 
 // recorder makes a trace of the reads that it is shown. It is safe for concurrent use.
 type recorder struct {
+	// progress counts new pages for all the stacks of a start, since a guest that is
+	// waiting for its memory reads nothing of its disk, and has not finished with it.
+	progress *atomic.Int64
+
 	mu    sync.Mutex
 	runs  [][2]int64
 	seen  pageSet
 	count int
+}
+
+func newRecorder(progress *atomic.Int64) *recorder {
+	return &recorder{progress: progress, seen: pageSet{}}
 }
 
 func (r *recorder) see(read layer.Range) {
@@ -104,13 +113,8 @@ func (r *recorder) see(read layer.Range) {
 			r.runs = append(r.runs, [2]int64{page, 1})
 		}
 		r.count++
+		r.progress.Add(1)
 	}
-}
-
-func (r *recorder) pagesSeen() int {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.count
 }
 
 // improve returns what has been recorded, if old lacks enough of it to be worth replacing.

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
@@ -64,9 +65,10 @@ type viewTable struct {
 // acquireAll opens a VM's memory, tools and disk at once, and adds their release to u.
 func (t *viewTable) acquireAll(args AttachArgs, u *undo.Stack) (views [3]*view, err error) {
 	var opening errgroup.Group
+	var progress atomic.Int64
 	for i, s := range [...]Stack{args.Memory, args.Tools, args.Disk} {
 		opening.Go(func() (err error) {
-			views[i], err = t.acquire(s, i < 2, args.Keep)
+			views[i], err = t.acquire(s, i < 2, args.Keep, &progress)
 			return err
 		})
 	}
@@ -79,7 +81,7 @@ func (t *viewTable) acquireAll(args AttachArgs, u *undo.Stack) (views [3]*view, 
 	return views, err
 }
 
-func (t *viewTable) acquire(s Stack, export, keep bool) (*view, error) {
+func (t *viewTable) acquire(s Stack, export, keep bool, progress *atomic.Int64) (*view, error) {
 	key := keyOf(s, export)
 	t.mu.Lock()
 	v := t.views[key]
@@ -96,15 +98,17 @@ func (t *viewTable) acquire(s Stack, export, keep bool) (*view, error) {
 	v.keep = v.keep || keep
 	t.mu.Unlock()
 
-	v.open.Do(func() { v.err = t.build(v, s, export) })
+	v.open.Do(func() {
+		v.ahead = t.startPrefetcher(s, progress)
+		v.err = t.build(v, s.Size, export)
+	})
 	if v.err != nil {
 		return nil, errors.Join(v.err, t.release(v))
 	}
 	return v, nil
 }
 
-func (t *viewTable) build(v *view, s Stack, export bool) error {
-	v.ahead = t.startPrefetcher(s)
+func (t *viewTable) build(v *view, size int64, export bool) error {
 	layers := make([]layer.Layer, len(v.layers))
 	var opening errgroup.Group
 	opening.SetLimit(openers)
@@ -122,7 +126,7 @@ func (t *viewTable) build(v *view, s Stack, export bool) error {
 	if err := opening.Wait(); err != nil {
 		return err
 	}
-	v.stack = layer.NewStack(s.Size, layers...)
+	v.stack = layer.NewStack(size, layers...)
 	if v.ahead != nil {
 		v.ahead.opened(v.stack)
 	}
