@@ -18,7 +18,7 @@ const (
 	// at the start and on every request.
 	queueCount  = 2
 	queueDepth  = 32
-	maxTransfer = 512 << 10
+	maxTransfer = 1 << 20
 
 	// maxDirty bounds what a flush has to write back.
 	maxDirty = 32 << 20
@@ -37,7 +37,7 @@ type Device struct {
 
 	aborted atomic.Bool
 	// using is shared by workers, except while they wait for the backend to read.
-	// One that gets it after an abort must leave its slot and loop alone.
+	// One that gets it after an abort must leave its slot's data alone.
 	using   sync.RWMutex
 	fetches sync.WaitGroup // slots that the kernel may still use
 

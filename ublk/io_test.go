@@ -38,11 +38,12 @@ func dropCache(f *os.File, off, n int64) error {
 // cachedDisk answers the reads at even sectors at once.
 type cachedDisk struct {
 	*disk
-	hits atomic.Int64
+	hits   atomic.Int64
+	misses atomic.Bool // all of them
 }
 
 func (d *cachedDisk) ReadCached(p []byte, off int64) bool {
-	if off/sector%2 == 1 {
+	if off/sector%2 == 1 || d.misses.Load() {
 		clear(p) // a miss may leave anything
 		return false
 	}

@@ -77,21 +77,20 @@ func (s *slot) fetched(result int32) {
 	case s.readCached(r):
 		s.finish(status(nil, r.Length))
 	default:
-		go s.work(r)
+		s.queue.loop.Go(func() func() { return s.work(r) })
 	}
 }
 
-// work has the backend serve a request, and the loop answer it.
-func (s *slot) work(r driver.Request) {
+// work has the backend serve a request. After an abort, its answer does nothing.
+func (s *slot) work(r driver.Request) (answer func()) {
 	d := s.queue.device
 	d.using.RLock()
 	defer d.using.RUnlock()
 	if d.aborted.Load() {
-		return
+		return nil
 	}
-	if result := s.serve(r); !d.aborted.Load() {
-		s.queue.loop.Post(func() { s.finish(result) })
-	}
+	result := s.serve(r)
+	return func() { s.finish(result) }
 }
 
 // finish answers the slot's request, unless failPending has. It runs on the loop.

@@ -47,6 +47,23 @@ func TestStalledCallsHoldUpNothingElse(t *testing.T) {
 	}
 }
 
+func TestCachedReadsPassStalledOnes(t *testing.T) {
+	c, slow := open(t, newOwner()), &cachedDisk{disk: newDisk(t)}
+	f, p := openDisk(t, add(t, c, slow).Path(), unix.O_DIRECT), aligned(t, page)
+	stalled, release := slow.stall(t)
+	slow.misses.Store(true)
+	read := background(func() error { return errOf(f.ReadAt(p, 0)) })
+	<-stalled
+	slow.misses.Store(false)
+	calls := slow.calls.Load()
+	must(t, errOf(f.ReadAt(aligned(t, page), 0)))
+	if slow.calls.Load() != calls {
+		t.Error("a cached read went to a worker")
+	}
+	release()
+	must(t, <-read)
+}
+
 func TestReadsOutlastTheKernelsTimeout(t *testing.T) {
 	c, slow := open(t, newOwner()), newDisk(t)
 	want := bytes.Repeat([]byte{7}, page)

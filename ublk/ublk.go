@@ -3,7 +3,8 @@
 //
 // A few threads, each with one io_uring, fetch and answer the requests of all
 // devices. Every request gets a goroutine and a pooled buffer while it lasts, so
-// an idle device has no thread, goroutine, timer or buffer.
+// an idle device has no thread, goroutine, timer or buffer. Under load the threads
+// wait without Go's scheduler, so a Control raises GOMAXPROCS by two for each.
 //
 // Invariants:
 //   - A slow backend call holds up only its own request, while the device has
@@ -99,11 +100,12 @@ func Open(owner uint64) (_ *Control, err error) {
 	c := &Control{owner: owner}
 	c.table.devices = make(map[uint32]*Device)
 	defer c.life.release.OnError(&err)
+	threads := min(runtime.GOMAXPROCS(0), maxThreads) // before any loop has raised it
 	if c.driver, err = driver.Open(); err != nil {
 		return nil, fmt.Errorf("ublk: %w", err)
 	}
 	c.life.release.Push(c.driver.Close)
-	for range min(runtime.GOMAXPROCS(0), maxThreads) {
+	for range threads {
 		if err := c.startLoop(); err != nil {
 			return nil, fmt.Errorf("ublk: %w", err)
 		}

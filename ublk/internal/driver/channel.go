@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -88,17 +89,22 @@ func (s Slot) Request() Request {
 }
 
 // Take copies the data of a write into p.
-func (s Slot) Take(p []byte) error { return s.transfer(unix.Pread, p) }
+func (s Slot) Take(p []byte) error { return s.transfer(unix.SYS_PREAD64, p) }
 
 // Give supplies p as the data of a read.
-func (s Slot) Give(p []byte) error { return s.transfer(unix.Pwrite, p) }
+func (s Slot) Give(p []byte) error { return s.transfer(unix.SYS_PWRITE64, p) }
 
-func (s Slot) transfer(move func(int, []byte, int64) (int, error), p []byte) error {
-	n, err := move(int(s.fd), p, dataBase+int64(s.queue)<<dataQueueShift+int64(s.tag)<<dataTagShift)
-	if err == nil && n != len(p) {
+// transfer only copies memory, so the runtime need not be told. The kernel does not keep p.
+func (s Slot) transfer(call uintptr, p []byte) error {
+	off := dataBase + uintptr(s.queue)<<dataQueueShift + uintptr(s.tag)<<dataTagShift
+	n, _, errno := unix.RawSyscall6(call, uintptr(s.fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), off, 0, 0)
+	switch {
+	case errno != 0:
+		return errno
+	case int(n) != len(p):
 		return io.ErrUnexpectedEOF
 	}
-	return err
+	return nil
 }
 
 // SuppressPartitionScans must run on a thread before it fetches. Drivers with no

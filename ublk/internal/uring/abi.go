@@ -1,6 +1,10 @@
 package uring
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
 
 // Constants and layouts of include/uapi/linux/io_uring.h.
 const (
@@ -11,6 +15,7 @@ const (
 	setupDeferTaskrun = 1 << 13
 
 	enterGetEvents = 1 << 0
+	enterExtArg    = 1 << 3
 
 	registerMaxWorkers = 19
 
@@ -43,6 +48,12 @@ type cqe struct {
 	userData uint64
 	result   int32
 	_        uint32
+}
+
+// waitArg is struct io_uring_getevents_arg.
+type waitArg struct {
+	_       [2]uint64
+	timeout *unix.Timespec
 }
 
 type setupParams struct {

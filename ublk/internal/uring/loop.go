@@ -5,7 +5,8 @@
 //   - Tasks and handlers run one at a time on the loop's thread, and must not block.
 //   - Tasks run in the order they were posted.
 //   - Every submitted request reaches its handler once, however many are pending.
-//   - A loop with nothing to do sleeps in the kernel, without a timer.
+//   - A job never waits for another.
+//   - A loop that has had nothing to do for 10 ms sleeps in the kernel, without a timer.
 //
 // Loop.inbox is the only lock, and nothing is called under it.
 package uring
@@ -32,6 +33,8 @@ type Loop struct {
 	bellFD int
 	ended  chan error
 
+	standby standby
+
 	inbox struct {
 		sync.Mutex
 		tasks  []func()
@@ -44,10 +47,11 @@ type Loop struct {
 	free     []uint64  // unused places in handlers
 	rung     [8]byte   // the bell is read into this
 	closing  bool
+	readied  bool // a goroutine has been made ready, and waits for this thread's share of GOMAXPROCS
 }
 
 // Start starts a loop. Its thread is never used for anything else, so a task may
-// change it for good.
+// change it for good. GOMAXPROCS is higher by two until it is closed.
 func Start() (*Loop, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 	if err != nil {
@@ -60,6 +64,8 @@ func Start() (*Loop, error) {
 			if l.ring, err = newRing(); err != nil {
 				return err
 			}
+			addProcs(lingerers)
+			defer addProcs(-lingerers)
 			close(started)
 			l.run()
 			return l.ring.release.Run()
@@ -73,8 +79,8 @@ func Start() (*Loop, error) {
 	}
 }
 
-// Close waits for pending requests and ends the thread. Nothing may be posted
-// once it has been called.
+// Close waits for pending requests and ends the thread. It does not wait for jobs,
+// and what is posted once it has been called may never run.
 func (l *Loop) Close() error {
 	l.Post(func() {
 		l.closing = true
@@ -92,24 +98,38 @@ func (l *Loop) run() {
 	}
 	listen(0)
 	var tasks []func()
+	lingers := 0 // that are left
 	for len(l.free) < len(l.handlers) {
 		tasks = l.swapTasks(tasks[:0])
 		for _, task := range tasks {
 			task()
 		}
 		clear(tasks)
-		l.ring.enter(l.maySleep())
-		l.dispatch()
+		switch {
+		case !l.maySleep():
+			l.ring.enter(enterAndReturn)
+		case lingers > 0 && !l.readied:
+			l.ring.enter(enterAndLinger)
+			lingers--
+		default:
+			l.ring.enter(enterAndWait)
+			l.readied = false
+		}
+		if l.dispatch() {
+			lingers = maxLingers
+		}
 	}
 }
 
-func (l *Loop) dispatch() {
+func (l *Loop) dispatch() (handled bool) {
 	for c, ok := l.ring.pop(); ok; c, ok = l.ring.pop() {
 		handle := l.handlers[c.userData]
 		l.handlers[c.userData] = nil
 		l.free = append(l.free, c.userData)
 		handle(c.result)
+		handled = true
 	}
+	return handled
 }
 
 func (l *Loop) swapTasks(empty []func()) []func() {
@@ -150,6 +170,7 @@ func (l *Loop) Run(task func()) {
 	done := make(chan struct{})
 	l.Post(func() {
 		task()
+		l.readied = true
 		close(done)
 	})
 	<-done
@@ -162,7 +183,7 @@ func (l *Loop) Submit(e SQE, handle Handler) { l.submit(&e, handle) }
 // that it refuses or finishes at once. Only tasks may call it.
 func (l *Loop) Flush() {
 	for l.ring.unsubmitted() > 0 {
-		l.ring.enter(false)
+		l.ring.enter(enterAndReturn)
 	}
 	l.dispatch()
 }
@@ -186,7 +207,7 @@ func (l *Loop) Do(e SQE, patience time.Duration) (int, error) {
 	done := false // belongs to the thread
 	l.Post(func() {
 		l.submit(&e, func(result int32) {
-			done = true
+			done, l.readied = true, true
 			results <- result
 		})
 	})

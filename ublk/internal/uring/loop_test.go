@@ -214,7 +214,7 @@ func BenchmarkRelay(b *testing.B) {
 		}
 		serve = func(result int32) {
 			if result == 1 && p[0] == 1 {
-				go l.Post(answer)
+				l.Go(func() func() { return answer })
 			}
 		}
 		l.Run(func() { l.Submit(read(requests, p), serve) })

@@ -105,7 +105,7 @@ func (r *ring) unsubmitted() uint32 { return r.sqTail.Load() - r.sqHead.Load() }
 // push queues a request for the next enter.
 func (r *ring) push(e *SQE) {
 	for int(r.unsubmitted()) == len(r.sqes) {
-		r.enter(false)
+		r.enter(enterAndReturn)
 	}
 	tail := r.sqTail.Load()
 	r.sqes[tail%uint32(len(r.sqes))] = *e
@@ -123,17 +123,11 @@ func (r *ring) pop() (cqe, bool) {
 	return c, true
 }
 
-// enter submits what is queued and collects completions, waiting for one if
-// asked. It may return early, as on a signal; the caller comes round again.
-func (r *ring) enter(wait bool) {
-	var errno unix.Errno
-	if wait {
-		errno = enterAndWait(uintptr(r.fd), uintptr(r.unsubmitted()))
-	} else {
-		_, _, errno = unix.Syscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(r.unsubmitted()), 0, enterGetEvents, 0, 0)
-	}
-	switch {
-	case errno == 0, errors.Is(errno, unix.EINTR):
+// enter submits what is queued and collects completions, waiting for one as how
+// does. It may return early, as on a signal; the caller comes round again.
+func (r *ring) enter(how func(fd, submit uintptr) unix.Errno) {
+	switch errno := how(uintptr(r.fd), uintptr(r.unsubmitted())); {
+	case errno == 0, errors.Is(errno, unix.EINTR), errors.Is(errno, unix.ETIME):
 	case errors.Is(errno, unix.EAGAIN), errors.Is(errno, unix.EBUSY), errors.Is(errno, unix.ENOMEM):
 		time.Sleep(time.Millisecond) // the kernel is short of memory
 	default:
