@@ -88,15 +88,14 @@ func (r *storageRun) device(ctx context.Context, dir string) (err error) {
 		if err != nil {
 			return fmt.Errorf("%s: %w", w.name, err)
 		}
-		median := func(device int) float64 {
+		rate := func(device int) float64 {
 			var own []float64
 			for round := range slices.Chunk(rates[len(devices):], len(devices)) { // the first only warms up
 				own = append(own, round[device])
 			}
-			slices.Sort(own)
-			return own[(len(own)-1)/2]
+			return median(own)
 		}
-		report.Rows = append(report.Rows, DeviceRow{w.name, median(0), median(1), median(2)})
+		report.Rows = append(report.Rows, DeviceRow{w.name, rate(0), rate(1), rate(2)})
 	}
 	r.report.Device = report
 	return nil
