@@ -11,15 +11,24 @@ import (
 	"agentenv/ublk/internal/uring"
 )
 
-// maxInline is the largest read that a loop copies itself, while others wait.
-const maxInline = 128 << 10
+const (
+	// maxInline is the largest read that a loop copies itself, while others wait.
+	maxInline = 128 << 10
+	// maxBatched is the largest write that waits its turn. Writes to one file do so
+	// in the kernel anyway, and a worker for each would cost more than the write.
+	maxBatched = 64 << 10
+)
 
 // queue is a set of slots that one loop serves.
 type queue struct {
 	device *Device
 	loop   *uring.Loop
 	slots  []slot
-	err    error // why a fetch failed; belongs to the loop
+
+	// The rest belongs to the loop.
+	err     error       // why a fetch failed
+	writes  []uring.Job // small ones, for the next batch
+	writing bool        // a batch is under way
 }
 
 // slot goes round: fetching, then busy while a worker has its request, then
@@ -76,21 +85,47 @@ func (s *slot) fetched(result int32) {
 		s.finish(status(unix.EIO, 0))
 	case s.readCached(r):
 		s.finish(status(nil, r.Length))
+	case r.Op == driver.OpWrite && r.Length <= maxBatched:
+		s.queue.writes = append(s.queue.writes, s.job(r))
+		s.queue.startWrites()
 	default:
-		s.queue.loop.Go(func() func() { return s.work(r) })
+		s.queue.loop.Go(s.job(r))
 	}
 }
 
-// work has the backend serve a request. After an abort, its answer does nothing.
-func (s *slot) work(r driver.Request) (answer func()) {
-	d := s.queue.device
-	d.using.RLock()
-	defer d.using.RUnlock()
-	if d.aborted.Load() {
-		return nil
+// startWrites gives one worker the small writes that have gathered, unless one has some still.
+func (q *queue) startWrites() {
+	batch := q.writes
+	if q.writing || len(batch) == 0 {
+		return
 	}
-	result := s.serve(r)
-	return func() { s.finish(result) }
+	q.writes, q.writing = nil, true
+	q.loop.Go(func() func() {
+		answers := make([]func(), len(batch))
+		for i, write := range batch {
+			answers[i] = write()
+		}
+		return func() {
+			for _, answer := range answers {
+				answer()
+			}
+			q.writing = false
+			q.startWrites()
+		}
+	})
+}
+
+// job has the backend serve a request. After an abort, its answer does nothing.
+func (s *slot) job(r driver.Request) uring.Job {
+	return func() func() {
+		d, result := s.queue.device, status(unix.EIO, 0)
+		d.using.RLock()
+		defer d.using.RUnlock()
+		if !d.aborted.Load() {
+			result = s.serve(r)
+		}
+		return func() { s.finish(result) }
+	}
 }
 
 // finish answers the slot's request, unless failPending has. It runs on the loop.

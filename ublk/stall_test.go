@@ -2,6 +2,7 @@ package ublk_test
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -11,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"agentenv/internal/osthread"
 	"agentenv/ublk"
 )
 
@@ -62,6 +64,81 @@ func TestCachedReadsPassStalledOnes(t *testing.T) {
 	}
 	release()
 	must(t, <-read)
+}
+
+// queueWrites starts a write that waits in the backend, and n more, to the pages after it.
+func queueWrites(t *testing.T, disk *disk, d *ublk.Device, f *os.File, n int) (writes []<-chan error, release func()) {
+	var all, one unix.CPUSet // a processor has one queue
+	must(t, unix.SchedGetaffinity(0, &all))
+	for cpu := 0; one.Count() == 0; cpu++ {
+		if all.IsSet(cpu) {
+			one.Set(cpu)
+		}
+	}
+	stalled, release := disk.stall(t)
+	for i := range n + 1 {
+		p := aligned(t, page)
+		p[0] = byte(i + 1)
+		writes = append(writes, background(func() error {
+			return osthread.Run(func() error {
+				return errors.Join(unix.SchedSetaffinity(0, &one), errOf(f.WriteAt(p, int64(i)*page)))
+			})
+		}))
+		if i == 0 {
+			<-stalled
+		}
+	}
+	await(func() bool { return sysfs(t, d.Path(), "inflight")[1] == len(writes) })
+	return writes, release
+}
+
+func TestEachWriteOfABatchHasItsOwnResult(t *testing.T) {
+	const count, bad = 16, 5
+	c, slow := open(t, newOwner()), newDisk(t)
+	d := add(t, c, failingAt{slow, bad * page})
+	f, p := openDisk(t, d.Path(), unix.O_DIRECT), aligned(t, page)
+	writes, release := queueWrites(t, slow, d, f, count)
+	must(t, errOf(f.ReadAt(p, 1<<20)))
+	wantWorking(t, openDisk(t, add(t, c, newDisk(t)).Path(), unix.O_DIRECT))
+	release()
+	for i, write := range writes {
+		if i == bad {
+			wantErrno(t, "the write that failed", <-write, unix.EIO)
+			continue
+		}
+		must(t, <-write)
+		if must(t, errOf(f.ReadAt(p, int64(i)*page))); p[0] != byte(i+1) {
+			t.Errorf("page %d has the mark %d", i, p[0])
+		}
+	}
+}
+
+type failingAt struct {
+	*disk
+	off int64
+}
+
+func (b failingAt) WriteAt(p []byte, off int64) (int, error) {
+	if off == b.off {
+		return 0, unix.EIO
+	}
+	return b.disk.WriteAt(p, off)
+}
+
+func TestAbortDropsWritesThatWait(t *testing.T) {
+	c, slow := open(t, newOwner()), newDisk(t)
+	d := add(t, c, slow)
+	writes, release := queueWrites(t, slow, d, openDisk(t, d.Path(), unix.O_DIRECT), 16)
+	aborted := background(func() error { d.Abort(); return nil })
+	for _, write := range writes {
+		wantErrno(t, "a write that waits", <-write, unix.EIO)
+	}
+	release()
+	<-aborted
+	must(t, d.Close())
+	if calls := slow.calls.Load(); calls != 1 {
+		t.Errorf("the backend had %d calls, not just the stalled one", calls)
+	}
 }
 
 func TestReadsOutlastTheKernelsTimeout(t *testing.T) {

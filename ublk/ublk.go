@@ -2,13 +2,14 @@
 // driver (Linux 6.8 or later).
 //
 // A few threads, each with one io_uring, fetch and answer the requests of all
-// devices. Every request gets a goroutine and a pooled buffer while it lasts, so
+// devices. A request has a goroutine and a pooled buffer only while it lasts, so
 // an idle device has no thread, goroutine, timer or buffer. Under load the threads
 // wait without Go's scheduler, so a Control raises GOMAXPROCS by two for each.
 //
 // Invariants:
 //   - A slow backend call holds up only its own request, while the device has
-//     tags left for others.
+//     tags left for others. The exception is a small write, which holds up the
+//     device's other small writes.
 //   - A request succeeds only if the backend did all of it. A failure is ENOSPC if
 //     the backend was out of space or quota, and otherwise EIO.
 //   - A request has no deadline: the kernel's timer only starts again.

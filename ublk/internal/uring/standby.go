@@ -25,7 +25,7 @@ type standby struct {
 	job   Job // written by the loop before state becomes called
 }
 
-// Job may block. It returns a task for the loop, or nil.
+// Job may block. It returns a task for the loop.
 type Job func() (then func())
 
 // Go starts a job at once, whatever others are running. Only tasks and handlers may call it.
@@ -39,9 +39,6 @@ func (l *Loop) Go(job Job) {
 func (l *Loop) work(job Job) {
 	for job != nil {
 		then := job()
-		if then == nil {
-			return
-		}
 		// This comes first, since the task may lead straight to the next job.
 		stays := l.standby.state.CompareAndSwap(vacant, waiting)
 		if l.Post(then); !stays {
