@@ -24,6 +24,7 @@ import (
 	"testing"
 
 	"agentenv/image/imagetest"
+	"agentenv/internal/testenv"
 	"agentenv/layer"
 )
 
@@ -266,6 +267,9 @@ func TestBadOverlaybdImagesLeaveNothing(t *testing.T) {
 
 func TestAFaultyRegistryGivesErrorsAndNoWrongBytes(t *testing.T) {
 	slow(t)
+	if testenv.InLab() {
+		t.Skip("there a read fails a page at a time, which takes many minutes")
+	}
 	s := newServer(t, "--repo-timeout", "8s")
 	front := inFrontOf(t, imagetest.StartRegistry(t))
 	faults := []blobFault{
@@ -306,4 +310,39 @@ func TestAFaultyRegistryGivesErrorsAndNoWrongBytes(t *testing.T) {
 	})
 	b.resume()
 	b.recall("mine")
+}
+
+func TestAnotherServerRestoresWhatStandsOnAStreamedImage(t *testing.T) {
+	slow(t)
+	docker := t.TempDir()
+	t.Setenv("DOCKER_CONFIG", docker) // the servers' own credentials
+	f := newPosixFleet(t, t.TempDir())
+	first, registry := f.first(), imagetest.StartPrivateRegistry(t, "me", "s3cret-word")
+	dockerLogin(t, docker, registry)
+	u, name := first.cliUser(t), registry.Host+"/saved"
+	b := first.create(nil)
+	want := b.run("head -c 8M /dev/urandom >unread; cksum unread")
+	exported := b.snapshot()
+	u.export(exported, name)
+	b.kill()
+	first.call("DELETE", "/templates/"+url.PathEscape(exported), nil, nil)
+
+	u.run("pull", name)
+	equal(t, slices.Contains(first.images(name)[0].streamed(), false), false)
+	b = first.fromImage(name)
+	b.remember("mine", 1)
+	kept := f.publish(b, nil)
+	b.kill()
+	first.call("DELETE", "/images?image="+url.QueryEscape(name), nil, nil)
+	u.run("gc")
+	u.run("df")
+	verified := u.try("", "verify", kept.name)
+	equal(t, []any{verified.status, strings.Contains(verified.stderr, "1 also stream")}, []any{0, true})
+
+	second := f.another()
+	second.collect()
+	b = second.from(kept.name)
+	b.recall("mine")
+	equal(t, b.run("cksum unread"), want)
+	holdsNoPassword(t, registry, f.dir, first.home, second.home)
 }
