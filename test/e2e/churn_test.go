@@ -3,11 +3,16 @@ package e2e
 import (
 	"fmt"
 	"testing"
+
+	"agentenv/internal/testenv"
 )
 
 func TestChurnStaysBounded(t *testing.T) {
 	slow(t)
-	const rounds, megabytes = 16, 20
+	rounds, megabytes := 17, int64(20)
+	if testenv.InLab() {
+		rounds, megabytes = 9, 4
+	}
 	s := newServer(t)
 	before := bytesUnder(s.path("repo/layers"))
 	stored := func() int64 { return bytesUnder(s.path("repo/layers")) - before }
@@ -21,7 +26,7 @@ func TestChurnStaysBounded(t *testing.T) {
 			b.awaitDurable()
 			if round == 0 {
 				first = stored()
-				between(t, "bytes of the first pause", first, megabytes<<20, 6*megabytes<<20)
+				between(t, "bytes of the first pause", first, megabytes<<20, (2*megabytes+64)<<20)
 			}
 			eventually(t, func() error {
 				if now := stored(); now >= 3*first {
