@@ -47,9 +47,6 @@ type Machine struct {
 // start gathers the VM's resources and hands them to launch.
 func (m *Machine) start(keepCached bool, launch func(vmm.Driver, vmm.Spec) (vmm.VM, error)) (err error) {
 	defer m.undo.OnError(&err)
-	for _, origin := range m.origins {
-		m.undo.Do(origin.Hold().Release)
-	}
 	from, uid := m.current, m.rt.newUID()
 	driver := m.rt.drivers[from.VMM]
 	if driver == nil {
@@ -98,11 +95,16 @@ func (m *Machine) attach(uid int, keepCached bool) error {
 		return err
 	})
 	err := both.Wait()
-	if m.disk != nil {
-		m.undo.Push(m.disk.Close)
-	}
+	// The network is slow to go, and goes last: layers that compaction has replaced
+	// should be deleted before the next are written.
 	if m.slot != nil {
 		m.undo.Push(m.slot.Close)
+	}
+	for _, origin := range m.origins { // the caller has held them so far
+		m.undo.Do(origin.Hold().Release)
+	}
+	if m.disk != nil {
+		m.undo.Push(m.disk.Close)
 	}
 	return err
 }
