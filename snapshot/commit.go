@@ -21,9 +21,39 @@ const (
 	lastRetry  = 10 * time.Second
 )
 
+// replacedWait bounds how long a commit waits for the deletion of replaced layers. Tests change it.
+var replacedWait = time.Second
+
+// replacedLocked returns the deletions to expect of the layers that m has and doc does without.
+func (s *Store) replacedLocked(m Manifest, doc document) (deleted []chan struct{}) {
+	for _, name := range m.layers() {
+		l := s.layers[name]
+		if l == nil || slices.Contains(doc.layers(), name) || l.shared || l.Common {
+			continue
+		}
+		if l.deleted == nil {
+			l.deleted = make(chan struct{})
+		}
+		deleted = append(deleted, l.deleted)
+	}
+	return deleted
+}
+
+func (s *Store) awaitDeletions(deleted []chan struct{}) {
+	ctx, cancel := context.WithTimeout(s.ctx, replacedWait)
+	defer cancel()
+	for _, done := range deleted {
+		select {
+		case <-done:
+		case <-ctx.Done():
+		}
+	}
+}
+
 // startCommit takes over a hold on snap.
-func (s *Store) startCommit(snap *Snapshot) {
+func (s *Store) startCommit(snap *Snapshot, after ...chan struct{}) {
 	s.committing.Go(func() {
+		s.awaitDeletions(after)
 		err := s.commitUntilDone(snap)
 		snap.Durability.err = err
 		close(snap.Durability.settled)

@@ -15,6 +15,7 @@ type remains struct {
 	private  []string // layers
 	unstage  []string // shared layers that never became durable
 	units    []unit   // pinned until the rest is done
+	awaited  []chan struct{}
 }
 
 func (s *Store) discardLocked(snap *Snapshot) {
@@ -42,6 +43,9 @@ func (s *Store) discardLocked(snap *Snapshot) {
 		s.forgetLayerLocked(name)
 		if !l.shared {
 			r.private, r.units = append(r.private, name), append(r.units, layerUnit(name))
+			if l.deleted != nil {
+				r.awaited = append(r.awaited, l.deleted)
+			}
 			continue
 		}
 		if !l.Durable() {
@@ -68,6 +72,9 @@ func (s *Store) clearAway(r remains) {
 	}
 	if err = errors.Join(err, s.deletePrivate(r)); err != nil {
 		slog.Warn("could not delete what is no longer used; a collection will", "error", err)
+	}
+	for _, deleted := range r.awaited {
+		close(deleted)
 	}
 	s.pins.doubt(err != nil, r.units...)
 	s.pins.release(r.units...)

@@ -85,6 +85,8 @@ type layerRecord struct {
 	users   int  // snapshots that name it
 	shared  bool // other nodes may know of it
 	indexed bool // other nodes can find it by its origin
+	// deleted, once a commit waits for it, is closed when its deletion has been tried.
+	deleted chan struct{}
 }
 
 // Open finds what an earlier server had pinned and staged. It changes nothing until Sweep.
@@ -230,7 +232,13 @@ func (s *Store) Describe(names []string) []storage.Layer {
 // durable. The snapshot is held and whole even if there is an error, which says
 // that it would not survive a crash and so must not be acknowledged. It has only
 // those of m's layers that compaction has not made needless.
-func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) {
+func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) { return s.add(m, state, false) }
+
+// AddLast is Add for a machine that is about to stop. It may be the last reader of layers that
+// compaction has replaced, and the commit lets those go before it stores their data once more.
+func (s *Store) AddLast(m Manifest, state []byte) (*Snapshot, error) { return s.add(m, state, true) }
+
+func (s *Store) add(m Manifest, state []byte, last bool) (*Snapshot, error) {
 	s.mu.Lock()
 	doc := s.documentLocked(m)
 	s.mu.Unlock()
@@ -243,7 +251,11 @@ func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) {
 	defer s.mu.Unlock()
 	snap := s.registerLocked(doc, true)
 	snap.holds += 2 // the caller's and the commit's
-	s.startCommit(snap)
+	var after []chan struct{}
+	if last {
+		after = s.replacedLocked(m, doc)
+	}
+	s.startCommit(snap, after...)
 	return snap, err
 }
 

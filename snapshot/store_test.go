@@ -1,11 +1,13 @@
 package snapshot
 
 import (
+	"context"
 	"errors"
 	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"agentenv/internal/format"
 	"agentenv/internal/fsutil"
@@ -66,6 +68,31 @@ func TestAbsorbedLayersGoWithTheirLastReader(t *testing.T) {
 	compacted.Release()
 	bottom.Release()
 	n.awaitOnly()
+}
+
+func TestALastCaptureIsStoredAfterWhatItsMachineKeptAlive(t *testing.T) {
+	defer func(wait time.Duration) { replacedWait = wait }(replacedWait)
+	replacedWait = time.Hour
+	n := newNode(t)
+	n.layers.absorb = 1
+	bottom := n.addDurable(nil)
+	first := n.addDurable(bottom)
+	origin := n.addDurable(first) // a machine that started on it still reads first's layer
+	first.Release()
+
+	n.layers.set(func() { n.layers.staged["last"] = true })
+	last, err := n.AddLast(Manifest{ID: "last", Memory: append(slices.Clip(origin.Memory), "last")}, []byte("last"))
+	must(t, err)
+	brief, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	if err := last.Durability.Wait(brief); err == nil {
+		t.Fatal("it was stored beside the layer that is about to go")
+	}
+	origin.Release()
+	must(t, last.Durability.Wait(t.Context()))
+	if layers := n.list(repo.Layers); slices.Contains(layers, first.Memory[1]) {
+		t.Fatalf("the repository still has %s among %v", first.Memory[1], layers)
+	}
 }
 
 func TestMissingLayerIsALoss(t *testing.T) {

@@ -63,7 +63,11 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	}
 	// From the cut on, the machine's next capture needs these layers whatever else fails.
 	next.Synced = synced
-	snap, stageErr := m.rt.snapshots.Add(next, state)
+	add := m.rt.snapshots.Add
+	if after == StayFrozen {
+		add = m.rt.snapshots.AddLast
+	}
+	snap, stageErr := add(next, state)
 	m.latest.Release()
 	m.latest, m.current = snap, snap.Manifest
 	if stageErr != nil && after == StayFrozen {
