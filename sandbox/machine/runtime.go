@@ -106,7 +106,7 @@ func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, id
 	from := snap.Manifest
 	from.ID, from.Disk, from.DiskMB = disk.ID, disk.Disk, disk.DiskMB
 	// A snapshot never changes and no one has used the machine yet, so a second try
-	// loses nothing. An emulated guest with several CPUs now and then panics as it wakes.
+	// loses nothing.
 	for retry := true; ; retry = false {
 		m := r.newMachine(from, snap, disk)
 		m.popularDisk = popular
