@@ -141,9 +141,8 @@ func holdsNoPassword(t *testing.T, r *imagetest.Registry, dirs ...string) {
 func TestUpstreamsImageRuns(t *testing.T) {
 	slowInLab(t)
 	hello := upstreamLayer(t, "hello-world.obd")
-	s, registry := newServer(t), imagetest.StartRegistry(t)
-	s.args = []string{"--registry-mirror", "docker.io=" + registry.Host}
-	s.restart()
+	registry := imagetest.StartRegistry(t)
+	s := newServer(t, "--registry-mirror", "docker.io="+registry.Host)
 	registry.Push(t, "library/hello-world", imagetest.Disk(hello))
 	b := s.fromImage("hello-world")
 	equal(t, b.run("/hello | grep Hello; sha256sum </hello; echo mine >~/file; cat ~/file"),
@@ -275,12 +274,18 @@ func TestAFaultyRegistryGivesErrorsAndNoWrongBytes(t *testing.T) {
 	faults := []blobFault{
 		hangsUp, answers(http.StatusNotFound), answers(http.StatusUnauthorized),
 		rewrites(func(body []byte) { clear(body) }),
-		rewrites(func(body []byte) { body[len(body)/2] ^= 1 }),
+		rewrites(func(body []byte) {
+			for i := 0; i < len(body); i += 4000 {
+				body[i] ^= 1
+			}
+		}),
 	}
 	b, name := s.create(nil), front.host+"/files"
-	b.run(fmt.Sprintf("for i in $(seq 0 %d); do head -c 8M /dev/urandom >$i; done", len(faults)))
-	read := func(file int) string { // the middle of it, which no read of another has brought in
-		return b.run(fmt.Sprintf("if dd if=%d of=/dev/shm/part bs=1M skip=4 count=1 iflag=direct status=none; then cksum </dev/shm/part; fi 2>&1", file))
+	b.run(fmt.Sprintf("for i in $(seq 0 %d); do head -c 4M /dev/urandom >$i; done", len(faults)))
+	// It reads from the middle, which no read of another file has brought in, and only
+	// one page, since Firecracker's guests ask for each in turn and wait for it to fail.
+	read := func(file int) string {
+		return b.run(fmt.Sprintf("if dd if=%d of=/dev/shm/part bs=4K skip=512 count=1 iflag=direct status=none; then cksum </dev/shm/part; fi 2>&1", file))
 	}
 	var want []string
 	for i := range len(faults) + 1 {

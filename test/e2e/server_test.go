@@ -217,7 +217,7 @@ func (s *server) halt() {
 		_ = s.signal(syscall.SIGKILL)
 	}
 	eventually(s.t, func() error {
-		left := descendants(s.t)
+		left := slices.DeleteFunc(descendants(s.t), func(p process) bool { return p.name == "docker-registry" }) // the test's own
 		for _, p := range left {
 			_ = syscall.Kill(p.pid, syscall.SIGKILL)
 		}
