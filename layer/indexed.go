@@ -54,7 +54,11 @@ func (l *indexed) read(p []byte, off int64, a Access) error {
 		clear(p[done-off : first.off-off])
 		done = min(spans[n-1].end, end)
 		run := p[first.off-off : done-off]
-		if err := l.readStored(run[:stored], first.pos, a); err != nil {
+		access := a
+		if stored < int64(len(run)) {
+			access.Loan = nil // the bytes have yet to be spread
+		}
+		if err := l.readStored(run[:stored], first.pos, access); err != nil {
 			return err
 		}
 		spread(run, first.off, spans[:n], stored)

@@ -30,6 +30,8 @@ type Access struct {
 	Once bool
 	// Abort ends a wait for a store when it is closed.
 	Abort <-chan struct{}
+	// Loan, unless it is nil, may be given bytes in place of the buffer.
+	Loan *Loan
 }
 
 // ErrOutOfReach is the failure of a read that would have had to go further than it may.

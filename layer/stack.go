@@ -128,10 +128,9 @@ func (s *Stack) ReadAt(p []byte, off int64) (int, error) {
 	return readWithin(s.size, p, off, func(p []byte, off int64) error { return s.read(p, off, s.access) })
 }
 
-// ReadCached fills p if that takes no wait for a disk or a store. If it reports
-// false, p holds anything, and ReadAt will give the bytes or the error.
-func (s *Stack) ReadCached(p []byte, off int64) bool {
-	return off >= 0 && int64(len(p)) <= s.size-off && s.read(p, off, Access{Reach: ReachMemory}) == nil
+// PassCached is as a Volume's.
+func (s *Stack) PassCached(buf []byte, off int64, give func(pieces [][]byte) error) bool {
+	return off >= 0 && int64(len(buf)) <= s.size-off && passCached(buf, func(a Access) bool { return s.read(buf, off, a) == nil }, give)
 }
 
 // read takes what is at hand. At the first piece that is not, it has all that

@@ -70,15 +70,19 @@ func (v *Volume) ReadAt(p []byte, off int64) (int, error) {
 	return readWithin(v.Size(), p, off, v.fill)
 }
 
-// ReadCached fills p if that takes no wait for a disk, a store or a cut. If it
-// reports false, p holds anything, and ReadAt will give the bytes or the error.
-func (v *Volume) ReadCached(p []byte, off int64) bool {
+// PassCached gives the len(buf) bytes at off to give, in pieces, if that takes no wait for
+// a disk, a store or a cut. Pieces that are not in buf are mapped from a file, and may fault.
+// If it reports false, give got anything, and ReadAt will give the bytes or the error.
+func (v *Volume) PassCached(buf []byte, off int64, give func(pieces [][]byte) error) bool {
+	return passCached(buf, func(a Access) bool { return v.readCached(buf, off, a) }, give)
+}
+
+func (v *Volume) readCached(p []byte, off int64, at Access) bool {
 	if off < 0 || int64(len(p)) > v.Size()-off || !v.gate.TryRLock() {
 		return false
 	}
 	defer v.gate.RUnlock()
 	for v.head != nil && len(p) > 0 {
-		at := Access{Reach: ReachMemory}
 		n, below, err := v.readHeadLocked(p, off, at)
 		if err != nil || below != nil && below.read(p[:n], off, at) != nil {
 			return false

@@ -195,18 +195,25 @@ func TestReadCachedGivesTheBytesOrDeclines(t *testing.T) {
 	check(v.Zero(7*pageSize, pageSize))
 
 	p := bytes.Repeat([]byte{0xee}, size-pageSize)
-	if !v.ReadCached(p, 0) || !bytes.Equal(p, want[:len(p)]) {
+	if !readCached(v, p, 0) || !bytes.Equal(p, want[:len(p)]) {
 		t.Error("a gap, a cut, the head and zeros are not all at hand")
 	}
-	if v.ReadCached(p, 1) || v.ReadCached(p[:2], size-1) || v.ReadCached(p[:1], -1) {
+	if readCached(v, p, 1) || readCached(v, p[:2], size-1) || readCached(v, p[:1], -1) {
 		t.Error("a slow layer, or what is out of range, is at hand")
 	}
 	v.gate.Lock()
-	if v.ReadCached(p, 0) {
+	if readCached(v, p, 0) {
 		t.Error("it read during a cut")
 	}
 	v.gate.Unlock()
-	if check(v.Close()); v.ReadCached(p, 0) {
+	if check(v.Close()); readCached(v, p, 0) {
 		t.Error("it read after Close")
 	}
+}
+
+func readCached(v *Volume, p []byte, off int64) bool {
+	return v.PassCached(make([]byte, len(p)), off, func(pieces [][]byte) error {
+		copy(p, bytes.Join(pieces, nil))
+		return nil
+	})
 }

@@ -9,6 +9,7 @@ import (
 
 	"agentenv/internal/undo"
 	"agentenv/layer"
+	"agentenv/ublk"
 )
 
 // attachment is what the storage process holds for one VM.
@@ -149,3 +150,5 @@ func (a *attachment) close() error {
 	a.broken = errors.New("the disk is closed")
 	return a.undo.Run()
 }
+
+var _ ublk.CachedReader = (*layer.Volume)(nil)

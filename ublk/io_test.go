@@ -42,13 +42,14 @@ type cachedDisk struct {
 	misses atomic.Bool // all of them
 }
 
-func (d *cachedDisk) ReadCached(p []byte, off int64) bool {
+func (d *cachedDisk) PassCached(p []byte, off int64, give func([][]byte) error) bool {
 	if off/sector%2 == 1 || d.misses.Load() {
-		clear(p) // a miss may leave anything
+		clear(p)
+		_ = give([][]byte{p}) // a miss may have given anything
 		return false
 	}
 	d.hits.Add(1)
-	return errOf(d.File.ReadAt(p, off)) == nil
+	return errOf(d.File.ReadAt(p, off)) == nil && give([][]byte{p[:100], bytes.Clone(p[100:])}) == nil
 }
 
 // window is a part of a device, and what it should hold.

@@ -11,13 +11,9 @@ import (
 	"agentenv/ublk/internal/uring"
 )
 
-const (
-	// maxInline is the largest read that a loop copies itself, while others wait.
-	maxInline = 128 << 10
-	// maxBatched is the largest write that waits its turn. Writes to one file do so
-	// in the kernel anyway, and a worker for each would cost more than the write.
-	maxBatched = 64 << 10
-)
+// maxBatched is the largest write that waits its turn. Writes to one file do so
+// in the kernel anyway, and a worker for each would cost more than the write.
+const maxBatched = 64 << 10
 
 // queue is a set of slots that one loop serves.
 type queue struct {
@@ -37,12 +33,14 @@ type slot struct {
 	driver.Slot
 	queue *queue
 	busy  bool // belongs to the loop
+	// givePieces is made once, since making it allocates.
+	givePieces func([][]byte) error
 }
 
 func newQueue(d *Device, loop *uring.Loop, slots []driver.Slot) *queue {
 	q := &queue{device: d, loop: loop, slots: make([]slot, len(slots))}
 	for i, s := range slots {
-		q.slots[i] = slot{Slot: s, queue: q}
+		q.slots[i] = slot{Slot: s, queue: q, givePieces: s.GivePieces}
 	}
 	return q
 }
@@ -138,12 +136,12 @@ func (s *slot) finish(result int32) {
 
 func (s *slot) readCached(r driver.Request) bool {
 	cached := s.queue.device.cached
-	if cached == nil || r.Op != driver.OpRead || r.Length > maxInline {
+	if cached == nil || r.Op != driver.OpRead {
 		return false
 	}
 	buf := getBuffer(r.Length)
 	defer putBuffer(buf)
-	return cached.ReadCached(*buf, r.Offset) && s.Give(*buf) == nil
+	return cached.PassCached(*buf, r.Offset, s.givePieces)
 }
 
 // serve runs on a worker.

@@ -52,14 +52,18 @@ type Backend interface {
 	Err() error
 }
 
-// CachedReader is a Backend that can answer some reads without waiting. Small
-// reads are offered to it first, which saves two switches between threads.
+// CachedReader is a Backend that can answer some reads without waiting. Reads
+// are offered to it first, which saves two switches between threads and often a copy.
 type CachedReader interface {
-	// ReadCached fills p and returns true, or returns false to have ReadAt called.
+	// PassCached calls give with the len(buf) bytes at off, in at most MaxPieces pieces, or
+	// returns false, even after that, to have ReadAt called. buf is for its own use.
 	// It runs on a thread that other devices share, so it must never wait for a
 	// disk, the network, or a lock that is held across either.
-	ReadCached(p []byte, off int64) bool
+	PassCached(buf []byte, off int64, give func(pieces [][]byte) error) bool
 }
+
+// MaxPieces is the kernel's limit.
+const MaxPieces = 1024
 
 // ErrClosed is returned by a Control that has been closed.
 var ErrClosed = errors.New("ublk: closed")

@@ -5,8 +5,8 @@
 // holds. Neither is ever synced, and either may be damaged or deleted.
 //
 // Invariants:
-//   - A chunk is verified before it is kept, and again before its first use in each
-//     epoch, so what a crash or the disk did to it meanwhile is a miss.
+//   - A chunk is verified before it is kept, and again before a use if that was over a
+//     minute ago, so what a crash or the disk did to it meanwhile is a miss.
 //   - A slot's generation changes before its bytes do, and a reader checks it after copying.
 //   - A fault of the cache's disk is never a reader's error.
 //   - Layers share nothing that one of them can hold while it waits for a store.
@@ -37,6 +37,8 @@ const (
 	maxDefault = 64 << 30
 
 	epochLength = 10 * time.Second
+	// trustEpochs is how long a check holds. It costs a random reader eight times what it asked for.
+	trustEpochs = 6
 )
 
 // Config describes a cache.
@@ -117,7 +119,7 @@ func (c *Cache) nextEpoch() {
 	c.epoch.Store(ended%maxEpoch + 1)
 	c.resting.Store(false)
 	if s := c.intact(); s != nil {
-		s.mapped.nextEpoch()
+		s.mapped.nextEpoch(ended%trustEpochs == 0)
 		s.release(ended, c.epoch.Load())
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"sync"
 	"testing"
 
@@ -143,10 +144,12 @@ func TestHarmToItsFilesIsOnlyMisses(t *testing.T) {
 				if !running {
 					c = newCache(t, dir, 4<<20)
 					r = open(t, c, r.remote)
-				} else if name != "chunks overwritten" { // which shows only in the next epoch
+				} else if name != "chunks overwritten" { // which shows only at the next check
 					r.scan(t, 4<<10)
 				}
-				c.nextEpoch()
+				for range trustEpochs {
+					c.nextEpoch()
+				}
 				r.scan(t, 4<<10)
 				r.settle()
 				wantRequests(t, c, 0, "reading it once more", func() { r.scan(t, 4<<10) })
@@ -202,6 +205,43 @@ func TestADirectoryThatWillNotDoIsOnlyMisses(t *testing.T) {
 		}
 	}
 	wantRequests(t, first, 0, "the first cache", func() { open(t, first, r).scan(t, 64<<10) })
+}
+
+// ReadCached puts together what PassCached gives.
+func (r reader) ReadCached(p []byte, off int64) bool {
+	return r.PassCached(make([]byte, len(p)), off, func(pieces [][]byte) (err error) {
+		defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+		defer func() {
+			if recover() != nil {
+				err = unix.EFAULT
+			}
+		}()
+		copy(p, bytes.Join(pieces, nil))
+		return nil
+	})
+}
+
+func TestLentBytesThatChangeAreDisowned(t *testing.T) {
+	c := newCache(t, t.TempDir(), 4<<20)
+	r := open(t, c, newRemote(t, "a", noise(1, 1<<20)))
+	r.scan(t, 64<<10)
+	r.settle()
+	r.scan(t, 64<<10)
+	for _, evict := range []bool{false, true} {
+		buf := make([]byte, 256<<10)
+		stood := r.PassCached(buf, 0, func(pieces [][]byte) error {
+			if !bytes.Equal(bytes.Join(pieces, nil), r.want[:len(buf)]) || bytes.Equal(buf, r.want[:len(buf)]) {
+				t.Error("the bytes are wrong, or were copied")
+			}
+			if evict {
+				c.Evict(r.Name)
+			}
+			return nil
+		})
+		if stood == evict {
+			t.Errorf("with eviction %v the read gave %v", evict, stood)
+		}
+	}
 }
 
 func TestReadCachedNeverWaits(t *testing.T) {

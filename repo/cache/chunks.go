@@ -89,8 +89,14 @@ func (f *chunks) allKept(all span) bool {
 	return true
 }
 
+// verifiedLately is stricter with a reader that keeps what it gets, since slab.release goes by that epoch.
+func verifiedLately(state uint64, epoch uint32, once bool) bool {
+	verified := epochOf(state)
+	return verified == epoch || !once && verified != 0 && epoch-verified < trustEpochs
+}
+
 // readVerified is the fast path, and takes no lock. It reads as far as the chunks
-// have been verified in this epoch and lie in a row, and returns how much that is.
+// have been verified lately and lie in a row, and returns how much that is.
 func (f *chunks) readVerified(p []byte, off int64, a layer.Access) int64 {
 	c := f.cache
 	s, epoch := c.slab.Load(), c.epoch.Load()
@@ -101,7 +107,7 @@ func (f *chunks) readVerified(p []byte, off int64, a layer.Access) int64 {
 	run, first, within := buf[:0], off/chunkSize, off%chunkSize
 	for i := range min(chunksIn(within+int64(len(p))), int64(len(buf))) {
 		r := ref(f.refs[first+i].Load())
-		if state, ok := s.stateOf(r); !ok || epochOf(state) != epoch || i > 0 && r.slot() != run[i-1].slot()+1 {
+		if state, ok := s.stateOf(r); !ok || !verifiedLately(state, epoch, a.Once) || i > 0 && r.slot() != run[i-1].slot()+1 {
 			break
 		}
 		run = append(run, r)
@@ -111,7 +117,12 @@ func (f *chunks) readVerified(p []byte, off int64, a layer.Access) int64 {
 	}
 	length := min(int64(len(p)), int64(len(run))*chunkSize-within)
 	p, at := p[:length], run[0].at()+within
-	if ok := !a.Once && s.mapped.read(p, at) || s.read(p, at, a.Reach); !ok || c.slab.Load() != s {
+	if a.Loan != nil && length >= layer.MinLoan && s.mapped.usable() {
+		a.Loan.Lend(p, s.mapped.bytes[at:at+length])
+		for _, r := range run {
+			a.Loan.Require(s, uint64(r))
+		}
+	} else if ok := !a.Once && s.mapped.read(p, at) || s.read(p, at, a.Reach); !ok || c.slab.Load() != s {
 		return 0
 	}
 	for i, r := range run {

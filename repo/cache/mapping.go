@@ -21,7 +21,7 @@ const (
 
 // mapping reads a file without system calls, which cost more than a page's copy does. A fault
 // holds up one of the scheduler's processors, so it is only for pages that were in memory
-// a moment ago, and is not used while the host is short of memory.
+// in the last minute, and is not used while the host is short of memory.
 type mapping struct {
 	bytes  []byte // nil if the file cannot be mapped
 	shy    atomic.Int32
@@ -46,10 +46,13 @@ func majorFaults() int64 {
 }
 
 // read fills p, unless the file has been cut or its disk fails.
-func (m *mapping) read(p []byte, off int64) (ok bool) {
-	if m.bytes == nil || m.shy.Load() > 0 {
-		return false
-	}
+func (m *mapping) read(p []byte, off int64) bool {
+	return m.usable() && m.copyOut(p, off)
+}
+
+func (m *mapping) usable() bool { return m.bytes != nil && m.shy.Load() == 0 }
+
+func (m *mapping) copyOut(p []byte, off int64) (ok bool) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() { _ = recover() }() // ok is still false
 	copy(p, m.bytes[off:off+int64(len(p))])
@@ -58,14 +61,17 @@ func (m *mapping) read(p []byte, off int64) (ok bool) {
 	return ok
 }
 
-// nextEpoch lets go of the pages, so that they can be dropped and are not counted as the process's.
-func (m *mapping) nextEpoch() {
+// nextEpoch may let go of the pages, so that they can be dropped and are not counted as the process's.
+func (m *mapping) nextEpoch(letGo bool) {
 	if now := majorFaults(); now-m.faults.Swap(now) > tolerableFaults {
 		m.shy.Store(shyEpochs)
+		letGo = true
 	} else if m.shy.Load() > 0 {
 		m.shy.Add(-1)
 	}
-	_ = unix.Madvise(m.bytes, unix.MADV_DONTNEED) // or the kernel takes them when it must
+	if letGo {
+		_ = unix.Madvise(m.bytes, unix.MADV_DONTNEED) // or the kernel takes them when it must
+	}
 	runtime.KeepAlive(m)
 }
 

@@ -10,7 +10,7 @@ func TestAMappingRestsWhileMemoryIsShort(t *testing.T) {
 	m, p := newCache(t, t.TempDir(), 1<<20).slab.Load().mapped, make([]byte, 1)
 	m.faults.Add(-tolerableFaults - 1)
 	for epoch := range shyEpochs + 1 {
-		m.nextEpoch()
+		m.nextEpoch(false)
 		if m.read(p, 0) != (epoch == shyEpochs) {
 			t.Errorf("it is wrongly used or unused in epoch %d", epoch)
 		}

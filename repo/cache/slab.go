@@ -94,6 +94,12 @@ func (s *slab) abandon() {
 
 func (s *slab) close() error { return errors.Join(s.mapped.detach(), s.index.Close(), s.data.Close()) }
 
+// Unchanged is a layer.Lender's. A token is a ref.
+func (s *slab) Unchanged(token uint64) bool {
+	_, ok := s.stateOf(ref(token))
+	return ok && s.mapped.copyOut(nil, 0)
+}
+
 // read fills p, and with layer.ReachMemory only if the page cache has the bytes.
 func (s *slab) read(p []byte, off int64, reach layer.Reach) bool {
 	if s.noWait && fsutil.Peek(s.fd, p, off) {

@@ -89,19 +89,35 @@ func (s Slot) Request() Request {
 }
 
 // Take copies the data of a write into p.
-func (s Slot) Take(p []byte) error { return s.transfer(unix.SYS_PREAD64, p) }
+func (s Slot) Take(p []byte) error {
+	return s.transfer(unix.SYS_PREAD64, unsafe.Pointer(unsafe.SliceData(p)), len(p), len(p))
+}
 
 // Give supplies p as the data of a read.
-func (s Slot) Give(p []byte) error { return s.transfer(unix.SYS_PWRITE64, p) }
+func (s Slot) Give(p []byte) error {
+	return s.transfer(unix.SYS_PWRITE64, unsafe.Pointer(unsafe.SliceData(p)), len(p), len(p))
+}
 
-// transfer only copies memory, so the runtime need not be told. The kernel does not keep p.
-func (s Slot) transfer(call uintptr, p []byte) error {
+// GivePieces is Give for data that is not in one place. No piece may be empty.
+func (s Slot) GivePieces(pieces [][]byte) error {
+	if len(pieces) == 1 {
+		return s.Give(pieces[0])
+	}
+	vectors, size := make([]unix.Iovec, 0, 64), 0
+	for _, p := range pieces {
+		vectors, size = append(vectors, unix.Iovec{Base: &p[0], Len: uint64(len(p))}), size+len(p)
+	}
+	return s.transfer(unix.SYS_PWRITEV, unsafe.Pointer(unsafe.SliceData(vectors)), len(vectors), size)
+}
+
+// transfer only copies memory, so the runtime need not be told. The kernel does not keep data.
+func (s Slot) transfer(call uintptr, data unsafe.Pointer, count, size int) error {
 	off := dataBase + uintptr(s.queue)<<dataQueueShift + uintptr(s.tag)<<dataTagShift
-	n, _, errno := unix.RawSyscall6(call, uintptr(s.fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), off, 0, 0)
+	n, _, errno := unix.RawSyscall6(call, uintptr(s.fd), uintptr(data), uintptr(count), off, 0, 0)
 	switch {
 	case errno != 0:
 		return errno
-	case int(n) != len(p):
+	case int(n) != size:
 		return io.ErrUnexpectedEOF
 	}
 	return nil
