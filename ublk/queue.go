@@ -33,7 +33,8 @@ type slot struct {
 	driver.Slot
 	queue *queue
 	busy  bool // belongs to the loop
-	// givePieces is made once, since making it allocates.
+	// These methods are bound once, since binding allocates.
+	onFetch    uring.Handler
 	givePieces func([][]byte) error
 }
 
@@ -41,6 +42,7 @@ func newQueue(d *Device, loop *uring.Loop, slots []driver.Slot) *queue {
 	q := &queue{device: d, loop: loop, slots: make([]slot, len(slots))}
 	for i, s := range slots {
 		q.slots[i] = slot{Slot: s, queue: q, givePieces: s.GivePieces}
+		q.slots[i].onFetch = q.slots[i].fetched
 	}
 	return q
 }
@@ -52,7 +54,7 @@ func (q *queue) start() (err error) {
 	q.loop.Run(func() {
 		for i := range q.slots {
 			s := &q.slots[i]
-			q.loop.Submit(s.Fetch(), s.fetched)
+			q.loop.Submit(s.Fetch(), s.onFetch)
 		}
 		q.loop.Flush()
 		err = q.err
@@ -130,7 +132,7 @@ func (s *slot) job(r driver.Request) uring.Job {
 func (s *slot) finish(result int32) {
 	if s.busy {
 		s.busy = false
-		s.queue.loop.Submit(s.Commit(result), s.fetched)
+		s.queue.loop.Submit(s.Commit(result), s.onFetch)
 	}
 }
 
