@@ -80,8 +80,8 @@ func (r *storageRun) stack(ctx context.Context, dir string) (err error) {
 		var ours, floors, ratios []float64
 		p := make([]byte, load.Bytes)
 		for range r.Turns {
-			a, oursErr := readRate(stack.ReadAt, p, load.place, r.Turn)
-			b, floorErr := readRate(floor, p, load.place, r.Turn)
+			a, oursErr := rateInMemory(stack.ReadAt, p, load.place, r.Turn)
+			b, floorErr := rateInMemory(floor, p, load.place, r.Turn)
 			if err := errors.Join(oursErr, floorErr, ctx.Err()); err != nil {
 				return err
 			}
@@ -95,6 +95,29 @@ func (r *storageRun) stack(ctx context.Context, dir string) (err error) {
 }
 
 type readFunc func(p []byte, off int64) (int, error)
+
+// rateInMemory is readRate for a turn that read nothing from a disk. The kernel may take a
+// file's pages at any time, and a floor that waited for them would flatter the stack.
+func rateInMemory(read readFunc, p []byte, place func() int64, turn time.Duration) (float64, error) {
+	for range 10 {
+		before := blocksRead()
+		if rate, err := readRate(read, p, place, turn); err != nil || blocksRead() == before {
+			return rate, err
+		}
+		for off, all := int64(0), make([]byte, 1<<20); off < stackBytes; off += int64(len(all)) {
+			if _, err := read(all, off); err != nil {
+				return 0, err
+			}
+		}
+	}
+	return 0, errors.New("the host does not keep the files in memory")
+}
+
+func blocksRead() int64 {
+	var usage unix.Rusage
+	_ = unix.Getrusage(unix.RUSAGE_SELF, &usage) // fails only on a bad pointer
+	return usage.Inblock
+}
 
 // readRate returns reads a second.
 func readRate(read readFunc, p []byte, place func() int64, turn time.Duration) (float64, error) {
