@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -146,17 +147,18 @@ func TestStalledReadsHoldUpNoOtherSandbox(t *testing.T) {
 	// cold keeps a trace from fetching the data before it is asked for.
 	cold := func(timeout string) box {
 		n.stop()
-		for _, name := range f.names(repo.Traces) {
+		for _, name := range []string{top(v.Disk), top(v.Memory)} {
 			must(t, f.repo.Delete(t.Context(), repo.Traces, name))
 		}
-		n.start()
-		n.restartCold("--repo-timeout", timeout)
+		must(t, os.RemoveAll(n.path("cache")))
+		n.startWith("--repo-timeout", timeout)
 		b := n.from(v.name)
 		b.run("dd --version && seq 1 && cksum </dev/null")
 		return b
 	}
 
-	for layer, command := range map[string]string{top(v.Disk): readDisk, top(v.Memory): readMemory} {
+	for _, read := range [][2]string{{top(v.Memory), readMemory}, {top(v.Disk), readDisk}} {
+		layer, command := read[0], read[1]
 		// Another sandbox goes through its whole life, and then the read ends well.
 		b := cold("1h")
 		ended := stall(b, layer, command)
@@ -171,6 +173,7 @@ func TestStalledReadsHoldUpNoOtherSandbox(t *testing.T) {
 		n.store.SetRule(nil)
 		must(t, <-ended)
 		b.kill()
+		t.Log("another sandbox was not held up by", layer)
 
 		// A kill does not wait for the store.
 		b = cold("1h")
@@ -184,6 +187,7 @@ func TestStalledReadsHoldUpNoOtherSandbox(t *testing.T) {
 			return nil
 		})
 		n.store.SetRule(nil)
+		t.Log("a kill did not wait for", layer)
 
 		// In the end it is an error.
 		b = cold("3s")
