@@ -88,7 +88,7 @@ func TestMistakesReachNoServer(t *testing.T) {
 		{"filter is empty", "ls", "--template", ""},
 		{"filter is empty", "ls", "--state", ""},
 		{"filter is empty", "snapshot", "ls", "--sandbox", ""},
-		{"it has create, ls, rm", "snapshot", "make"},
+		{"it has create, ls, export, rm", "snapshot", "make"},
 		{"is empty", "start", ""},
 		{"not both", "start", "base", "--image", "debian"},
 		{"pause or delete", "start", "--on-timeout", "stop"},
