@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"runtime/debug"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -217,7 +218,9 @@ func (f *file) writeStatus(err error) fuse.Status {
 }
 
 func (f *file) log(op string, err error) {
-	f.complain.Do(func() { slog.Error("exported file failed", "file", f.name, "op", op, "err", err) })
+	if last, now := f.complained.Load(), time.Now().Unix(); now-last >= 60 && f.complained.CompareAndSwap(last, now) {
+		slog.Error("exported file failed", "file", f.name, "op", op, "err", err)
+	}
 }
 
 func logPanic(cause any) fuse.Status {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -25,8 +26,8 @@ type file struct {
 	shared layer.Layer   // nil for a disk
 	volume *layer.Volume // nil for a shared file
 
-	busy     sync.WaitGroup // requests that are using source
-	complain sync.Once      // a broken source fails every request, and is logged for the first
+	busy       sync.WaitGroup // requests that are using source
+	complained atomic.Int64   // a broken source fails every request, and is logged once a minute
 }
 
 // table is the directory. It keeps nothing for a removed file that the kernel

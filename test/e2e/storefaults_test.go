@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"agentenv/internal/fsutil"
 	"agentenv/repo"
@@ -104,19 +105,57 @@ func TestDamagedObjectsAreErrors(t *testing.T) {
 		} {
 			n.restartCold()
 			must(t, harm())
-			err := v.read(n)
-			if err == nil {
-				t.Fatalf("%s is %s, and yet it was read", object.name, what)
-			}
-			t.Logf("%s/%s is %s: %.400v", object.kind, object.name, what, err)
-			bystander.recall("kept")
-			equal(t, n.damaged(), []string{fmt.Sprint(object.kind, "/", object.name)})
+			t.Logf("%s/%s is %s", object.kind, object.name, what)
+			v.failsOrWaits(n, object.name, func() <-chan error {
+				ended := make(chan error, 1)
+				go func() { ended <- v.read(n) }()
+				return ended
+			}, func() {
+				bystander.recall("kept")
+				equal(t, n.damaged(), []string{fmt.Sprint(object.kind, "/", object.name)})
+				must(t, put(object.kind, object.name, whole))
+			})
 
 			// Nothing of the failure is kept.
-			must(t, put(object.kind, object.name, whole))
 			must(t, v.read(n))
 		}
 	}
+}
+
+// stall starts a read that the store does not answer.
+func (v victim) stall(n *node, b box, layer, command string) <-chan error {
+	t := n.t
+	n.store.Reset()
+	n.store.SetRule(faulty.Always(faulty.Stall, "GET", layer))
+	ended := make(chan error, 1)
+	go func() {
+		got, err := n.Envd(b.Sandbox).Run(t.Context(), command)
+		if err == nil && !strings.Contains(v.sums+"\n", got) {
+			t.Errorf("the guest read %q, want one of %q", got, v.sums)
+		}
+		ended <- err
+	}()
+	eventually(t, func() error {
+		if n.store.Total().Faults == 0 {
+			return errors.New("nothing has stalled")
+		}
+		return nil
+	})
+	return ended
+}
+
+// cold keeps a trace from fetching the data before it is asked for.
+func (v victim) cold(f *fleet, n *node, timeout string) box {
+	t := n.t
+	n.stop()
+	for _, name := range []string{top(v.Disk), top(v.Memory)} {
+		must(t, f.repo.Delete(t.Context(), repo.Traces, name))
+	}
+	must(t, os.RemoveAll(n.path("cache")))
+	n.startWith("--repo-timeout", timeout)
+	b := n.from(v.name)
+	b.run("dd --version && seq 1 && cksum </dev/null")
+	return b
 }
 
 func TestStalledReadsHoldUpNoOtherSandbox(t *testing.T) {
@@ -124,44 +163,11 @@ func TestStalledReadsHoldUpNoOtherSandbox(t *testing.T) {
 	f := newOSSFleet(t)
 	n := f.first()
 	v := f.newVictim(n)
-	// stall starts a read that the store does not answer.
-	stall := func(b box, layer, command string) <-chan error {
-		n.store.Reset()
-		n.store.SetRule(faulty.Always(faulty.Stall, "GET", layer))
-		ended := make(chan error, 1)
-		go func() {
-			got, err := n.Envd(b.Sandbox).Run(t.Context(), command)
-			if err == nil && !strings.Contains(v.sums+"\n", got) {
-				t.Errorf("the guest read %q, want one of %q", got, v.sums)
-			}
-			ended <- err
-		}()
-		eventually(t, func() error {
-			if n.store.Total().Faults == 0 {
-				return errors.New("nothing has stalled")
-			}
-			return nil
-		})
-		return ended
-	}
-	// cold keeps a trace from fetching the data before it is asked for.
-	cold := func(timeout string) box {
-		n.stop()
-		for _, name := range []string{top(v.Disk), top(v.Memory)} {
-			must(t, f.repo.Delete(t.Context(), repo.Traces, name))
-		}
-		must(t, os.RemoveAll(n.path("cache")))
-		n.startWith("--repo-timeout", timeout)
-		b := n.from(v.name)
-		b.run("dd --version && seq 1 && cksum </dev/null")
-		return b
-	}
-
 	for _, read := range [][2]string{{top(v.Memory), readMemory}, {top(v.Disk), readDisk}} {
 		layer, command := read[0], read[1]
 		// Another sandbox goes through its whole life, and then the read ends well.
-		b := cold("1h")
-		ended := stall(b, layer, command)
+		b := v.cold(f, n, "1h")
+		ended := v.stall(n, b, layer, command)
 		other := n.create(nil)
 		other.remember("kept", 1)
 		other.pause()
@@ -176,8 +182,8 @@ func TestStalledReadsHoldUpNoOtherSandbox(t *testing.T) {
 		t.Log("another sandbox was not held up by", layer)
 
 		// A kill does not wait for the store.
-		b = cold("1h")
-		ended = stall(b, layer, command)
+		b = v.cold(f, n, "1h")
+		ended = v.stall(n, b, layer, command)
 		b.kill()
 		equal(t, <-ended != nil, true)
 		eventually(t, func() error {
@@ -188,13 +194,44 @@ func TestStalledReadsHoldUpNoOtherSandbox(t *testing.T) {
 		})
 		n.store.SetRule(nil)
 		t.Log("a kill did not wait for", layer)
+	}
+}
 
-		// In the end it is an error.
-		b = cold("3s")
-		err := <-stall(b, layer, command)
-		t.Logf("a read of %s that is never answered: %v", layer, err)
-		equal(t, err != nil, true)
-		n.store.SetRule(nil)
+// failsOrWaits checks that a read of a layer that cannot be had is an error. KVM instead asks for a page
+// of memory for as long as it takes, so there the log must name the layer, and the read end well after mend.
+func (v victim) failsOrWaits(n *node, layer string, start func() <-chan error, mend func()) {
+	t, earlier := n.t, len(n.read("storage.log"))
+	ended := start()
+	if n.vmm == "firecracker" && layer == top(v.Memory) {
+		eventually(t, func() error {
+			if len(ended) == 0 && !strings.Contains(n.read("storage.log")[earlier:], layer) {
+				return errors.New("no read has failed")
+			}
+			return nil
+		})
+		if time.Sleep(15 * time.Second); len(ended) == 0 {
+			mend()
+			must(t, <-ended)
+			t.Log("the guest waited for", layer)
+			return
+		}
+	}
+	err := <-ended
+	if err == nil {
+		t.Fatalf("%s was read", layer)
+	}
+	t.Logf("reading %s: %.400v", layer, err)
+	mend()
+}
+
+func TestReadsThatAreNeverAnswered(t *testing.T) {
+	slow(t)
+	f := newOSSFleet(t)
+	n := f.first()
+	v := f.newVictim(n)
+	for _, read := range [][2]string{{top(v.Memory), readMemory}, {top(v.Disk), "dd if=data iflag=direct bs=4K skip=2000 count=1 of=/dev/null"}} {
+		b := v.cold(f, n, "3s")
+		v.failsOrWaits(n, read[0], func() <-chan error { return v.stall(n, b, read[0], read[1]) }, func() { n.store.SetRule(nil) })
 		b.kill()
 	}
 }
