@@ -58,6 +58,7 @@ func between(t *testing.T, what string, got, low, high int64) {
 }
 
 func TestCapturesAreIncremental(t *testing.T) {
+	slowInLab(t)
 	s := newServer(t)
 	b := s.create(nil)
 	b.run("yes 'this compresses' | head -c 48M >/dev/shm/text; head -c 16M /dev/shm/text >text; sync")

@@ -18,6 +18,7 @@ func (b box) pauseMode() string {
 
 // Nothing here syncs: every file must be on the disk because the server saw to it.
 func TestDiskAlone(t *testing.T) {
+	slowInLab(t)
 	s := newServer(t)
 	b := s.create(object{"envVars": object{"KEPT": "yes"}})
 	b.startSleeper()

@@ -31,6 +31,7 @@ func (s *server) storagePID() int {
 }
 
 func TestFailedCaptureUndoesItself(t *testing.T) {
+	slowInLab(t)
 	s := newServer(t)
 	b := s.create(nil)
 	resize := func(size string) { must(t, unix.Mount("", s.path("run/staging"), "", unix.MS_REMOUNT, "size="+size)) }
