@@ -12,6 +12,8 @@ export PATH := $(CACHE)/bin:$(PATH)
 export CGO_ENABLED := 0
 # The same flags everywhere, so that builds, linters and tests compile each package once.
 export GOFLAGS += -trimpath
+# With those flags two checkouts would share findings, and the linter would look for their nolint comments in the wrong one.
+export GOLANGCI_LINT_CACHE := $(CACHE)/lint
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 SHORT := -short
