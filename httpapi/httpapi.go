@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/url"
+	"slices"
 	"time"
 
 	"github.com/fasthttp/router"
@@ -75,7 +76,7 @@ func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
 	r.MethodNotAllowed = serve(func(c *fasthttp.RequestCtx) error {
 		return fail(fasthttp.StatusMethodNotAllowed, "%.200s does not take %s", c.URI().PathOriginal(), c.Method())
 	})
-	for _, route := range s.routes() {
+	for _, route := range slices.Concat(s.routes(), s.nodeRoutes(), s.speedRoutes()) {
 		r.Handle(route.method, route.path, serve(route.handle))
 	}
 	return serve(func(c *fasthttp.RequestCtx) error {
@@ -138,6 +139,7 @@ var statuses = []struct {
 	{snapshot.ErrNodeInUse, fasthttp.StatusConflict},
 	{snapshot.ErrNoMatch, fasthttp.StatusNotFound},
 	{sandbox.ErrClosed, fasthttp.StatusServiceUnavailable},
+	{machine.ErrNoMemory, fasthttp.StatusServiceUnavailable},
 	{storage.ErrStagingFull, fasthttp.StatusServiceUnavailable},
 	{template.ErrNotFound, fasthttp.StatusNotFound},
 	{template.ErrBadName, fasthttp.StatusBadRequest},

@@ -18,7 +18,7 @@ var tiers = [][]string{
 	{"template"},
 	{"sandbox"},
 	{"snapshot", "image"},
-	{"storage"},
+	{"storage", "balloon"},
 	{"vmm", "ublk", "pagecache", "ebpf"},
 	{"repo"},
 	{"layer"},

@@ -42,21 +42,6 @@ type Spec struct {
 // Tap is the name of the guest's link in Spec.Net.
 const Tap = "tap0"
 
-// Kernel is what a VM boots.
-type Kernel struct {
-	Image     string // ELF
-	Initramfs string
-}
-
-// KernelArgs are the kernel's arguments on every VMM.
-//
-// no-kvmapf: a snapshot taken with an asynchronous page fault outstanding
-// would wait for it for ever. The other memory settings keep the guest from
-// touching, and so from owning, pages that it does not use.
-const KernelArgs = "console=ttyS0 loglevel=3 panic=-1 pci=off no-kvmapf " +
-	"transparent_hugepage=madvise init_on_alloc=0 swiotlb=noforce " +
-	"i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd cryptomgr.notests audit=0 nowatchdog"
-
 // Saved is the VMM's part of a snapshot.
 type Saved struct {
 	Version string // of the VMM that saved it
@@ -105,6 +90,10 @@ type VM interface {
 	// Thaw undoes Freeze. The guest's clock may have stood still meanwhile.
 	Thaw(ctx context.Context) error
 
+	Balloon
+
+	// PID is the VMM's process id on the host.
+	PID() int
 	// Born is when the VMM's process was started, its jail being ready.
 	Born() time.Time
 	// Kill ends the VMM without waiting for it.

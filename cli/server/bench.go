@@ -43,7 +43,7 @@ func benchCommand(s *settings) *cobra.Command {
 		}
 		return printReport(cmd.OutOrStdout(), report, *asJSON)
 	}
-	cmd.AddCommand(benchStorageCommand(s))
+	cmd.AddCommand(benchStorageCommand(s), benchDensityCommand(s))
 	return cmd
 }
 

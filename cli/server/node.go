@@ -54,6 +54,8 @@ type node struct {
 	images       *images.Library
 	builds       *build.Service
 	memoryBytes  int64 // the host's
+	// squeeze takes back from guests all the memory that they can spare.
+	squeeze func(context.Context)
 }
 
 func startNode(ctx context.Context, s *settings) (_ *node, err error) {
@@ -67,6 +69,8 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 		n.openStorage,
 		n.openNetwork,
 		n.openState,
+		n.startReclaim,
+		n.startAdmission,
 		n.chooseVMM,
 		n.serve,
 	} {

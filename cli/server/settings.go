@@ -47,6 +47,8 @@ type settings struct {
 	dns                    []string
 	logLevel               slog.Level
 	repository             repoSettings
+	reclaim                reclaimSettings
+	admission              admissionSettings
 
 	resolvers []netip.AddrPort // dns, parsed
 }
@@ -71,6 +73,8 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.StringVar(&s.cacheDir, "cache-dir", "", "`directory` of this server's cache of layers, which may be deleted at any time (default HOME/cache)")
 	f.IntVar(&s.cacheMB, "cache-mb", 0, "most disk, in MiB, for that cache (default a tenth of its filesystem, up to 64 GiB)")
 	s.repository.define(f)
+	s.reclaim.define(f)
+	s.admission.define(f)
 	f.DurationVar(&s.gcInterval, "gc-interval", time.Hour, "longest `time` that the repository goes without a collection of garbage; 0 leaves it to deletions and aenv gc")
 	f.TextVar(&s.network, "network", ebpf.DefaultCIDR, "private `range` that sandboxes' addresses come from")
 	f.StringSliceVar(&s.dns, "dns", nil, "`addresses` of the resolvers that answer guests (default the host's)")
@@ -171,7 +175,7 @@ func (s *settings) check() error {
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
 	}
-	if err := s.repository.check(); err != nil {
+	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check()); err != nil {
 		return err
 	}
 	switch {

@@ -113,6 +113,7 @@ func (m *Machine) attach(uid int, keepCached bool) error {
 // the background; Runtime.Wait waits for that.
 func (m *Machine) Stop() {
 	m.stop.Do(func() {
+		m.rt.inUse.remove(m)
 		m.vm.Kill()
 		m.conns.closeAll()
 		go func() {
@@ -130,6 +131,9 @@ func (m *Machine) Stop() {
 
 // Done is closed when the VMM has exited, by Stop or not.
 func (m *Machine) Done() <-chan struct{} { return m.vm.Done() }
+
+// PID is the VMM's process id on the host.
+func (m *Machine) PID() int { return m.vm.PID() }
 
 // WhileAlive returns a context that ends with the VMM, whose death nothing on the wire would show.
 func (m *Machine) WhileAlive(ctx context.Context) (context.Context, context.CancelFunc) {

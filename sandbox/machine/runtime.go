@@ -49,6 +49,8 @@ type Runtime struct {
 	snapshots *snapshot.Store
 	drivers   map[string]vmm.Driver
 	blanks    blanks
+	gate      Gate
+	inUse     roster
 
 	nextUID  atomic.Uint32
 	starting chan struct{} // bounds starts, so that a burst does not make every one of them late
@@ -58,7 +60,7 @@ type Runtime struct {
 // New returns a runtime that can restore the snapshots of any of drivers.
 func New(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, drivers ...vmm.Driver) *Runtime {
 	r := &Runtime{
-		storage: st, network: network, snapshots: snapshots,
+		storage: st, network: network, snapshots: snapshots, gate: openGate{},
 		drivers:  map[string]vmm.Driver{},
 		starting: make(chan struct{}, 2*runtime.NumCPU()),
 	}
@@ -91,6 +93,11 @@ func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, id
 	if err != nil {
 		return nil, err
 	}
+	started, err := r.gate.Admit(ctx, snap.Shape)
+	if err != nil {
+		return nil, err
+	}
+	defer started()
 	select {
 	case r.starting <- struct{}{}:
 	case <-ctx.Done():
@@ -112,6 +119,7 @@ func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, id
 		m.popularDisk = popular
 		err := m.wake(ctx, saved, identity, popular || snap != disk)
 		if err == nil {
+			r.inUse.add(m)
 			return m, nil
 		}
 		if !retry || ctx.Err() != nil {

@@ -14,9 +14,6 @@ import (
 	"path/filepath"
 	"regexp"
 
-	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
-
-	"agentenv/envd/api"
 	"agentenv/internal/fsutil"
 	"agentenv/vmm"
 	"agentenv/vmm/jail"
@@ -73,26 +70,7 @@ func (d *Driver) Version() string { return d.version }
 // Boot implements vmm.Driver.
 func (d *Driver) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
 	files := map[string]string{jail.Kernel: kernel.Image, jail.Initramfs: kernel.Initramfs}
-	return d.start(ctx, spec, d.version, files,
-		put("/machine-config", models.MachineConfiguration{
-			VcpuCount: new(int64(spec.CPUs)), MemSizeMib: new(int64(spec.MemoryMB)), TrackDirtyPages: true,
-		}),
-		put("/boot-source", models.BootSource{
-			KernelImagePath: new(jail.Kernel), InitrdPath: jail.Initramfs, BootArgs: vmm.KernelArgs + " reboot=k",
-		}),
-		drive("disk", jail.Disk, false),
-		drive("tools", jail.Tools, true),
-		put("/network-interfaces/eth0", models.NetworkInterface{
-			IfaceID: new("eth0"), HostDevName: new(vmm.Tap), GuestMac: api.GuestMAC.String(),
-		}),
-		put("/actions", models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}),
-	)
-}
-
-// drive leaves the cache type at its default, in which the guest sends no
-// flushes: only a capture makes a disk durable, and a capture flushes.
-func drive(id, path string, readOnly bool) request {
-	return put("/drives/"+id, models.Drive{DriveID: &id, PathOnHost: &path, IsReadOnly: &readOnly, IsRootDevice: new(false)})
+	return d.start(ctx, spec, d.version, files, bootRequests(spec.Shape)...)
 }
 
 // loadParams is PUT /snapshot/load, whose model in the SDK predates mem_backend.
