@@ -7,9 +7,11 @@ import (
 
 	"github.com/valyala/fasthttp"
 
+	"agentenv/sandbox/lineage"
 	"agentenv/snapshot"
 	"agentenv/template"
 	"agentenv/template/images"
+	"agentenv/vmm"
 )
 
 func (s *server) create(defaultTimeout time.Duration) handler {
@@ -44,7 +46,7 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 	}
 	ctx, stop := s.whileWanted(c)
 	defer stop()
-	about, snap, err := s.source(ctx, r)
+	entry, snap, err := s.source(ctx, r)
 	if err != nil {
 		return err
 	}
@@ -59,38 +61,42 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 	}
 
 	options := r.options(s.AutoPause, s.Retention)
-	options.TemplateID, options.Alias, options.Request = about.ID, about.Name, requestOf(c)
-	info, err := s.Sandboxes.Create(shaped, options, r.EnvVars, timeout)
+	options.TemplateID, options.Alias, options.Env, options.Request = entry.ID, entry.Name, r.EnvVars, requestOf(c)
+	ancestors := entry.Lineage()
+	if r.Image != "" {
+		ancestors = lineage.Path{{Node: entry.ID, Kind: lineage.Image, ID: entry.ID}}
+	}
+	info, err := s.Sandboxes.Create(shaped, ancestors, options, timeout)
 	if err != nil {
 		return err
 	}
 	if options.Request.Key == "" && hungUp(c.Conn()) { // no one would ever learn its id
 		return errors.Join(errGone, s.Sandboxes.Kill(info.ID))
 	}
-	s.Templates.Used(about.ID)
+	s.Templates.Used(entry.ID)
 	return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
 }
 
 // source holds the snapshot that a request names. An image's name serves as its template id.
-func (s *server) source(ctx context.Context, r *newSandbox) (template.About, *snapshot.Snapshot, error) {
+func (s *server) source(ctx context.Context, r *newSandbox) (template.Entry, *snapshot.Snapshot, error) {
 	if r.Image != "" {
 		conversion, err := s.Images.Begin(images.Request{Name: r.Image, DiskMB: or(r.DiskSizeMB, 0)})
 		if err != nil {
-			return template.About{}, nil, err
+			return template.Entry{}, nil, err
 		}
 		defer conversion.Release()
 		disk, err := conversion.Wait(ctx)
-		return template.About{ID: conversion.Status().Name}, disk, err
+		return template.Entry{About: template.About{ID: conversion.Status().Name}}, disk, err
 	}
 	ref, err := parseExisting(r.TemplateID)
 	if err != nil {
-		return template.About{}, nil, err
+		return template.Entry{}, nil, err
 	}
 	entry, snap, err := s.Builds.Resolve(ctx, ref)
 	if errors.Is(err, template.ErrNotFound) && ref.Name == "mcp-gateway" { // what the SDKs ask for when given mcp
 		err = unsupported("mcp, or its template mcp-gateway")
 	}
-	return entry.About, snap, err
+	return entry, snap, err
 }
 
 // reshape holds snap, or its disk alone if the request asks for another shape.
@@ -105,6 +111,11 @@ func (s *server) reshape(ctx context.Context, snap *snapshot.Snapshot, r *newSan
 	if shape == snap.Shape {
 		return snap.Hold(), nil
 	}
+	return s.diskAs(ctx, snap, shape)
+}
+
+// diskAs holds snap's disk alone, for a guest of this shape.
+func (s *server) diskAs(ctx context.Context, snap *snapshot.Snapshot, shape vmm.Shape) (*snapshot.Snapshot, error) {
 	disk, err := s.Runtime.DiskOf(ctx, snap)
 	if err != nil {
 		return nil, err

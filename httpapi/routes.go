@@ -40,6 +40,7 @@ func (s *server) routes() []route {
 		{post, "/sandboxes/{id}/pause", s.pause},
 		{post, "/sandboxes/{id}/fork", s.idempotent(s.fork)},
 		{post, "/sandboxes/{id}/snapshots", s.idempotent(s.createSnapshot)},
+		{post, "/sandboxes/{id}/rollback", s.idempotent(s.rollback)},
 		{get, "/sandboxes/{id}/logs", s.logLines},
 		{get, "/v2/sandboxes/{id}/logs", s.logs},
 		{get, "/sandboxes/{id}/metrics", s.metrics},
@@ -47,6 +48,7 @@ func (s *server) routes() []route {
 		{get, "/snapshots", s.listSnapshots},
 		{get, "/snapshots/{id:*}", s.snapshotInfo},
 		{post, "/snapshots/{id}/export", s.exportSnapshot},
+		{get, "/lineage", s.lineage},
 
 		{get, "/templates", s.listTemplates},
 		{get, "/v2/templates", s.pageTemplates},

@@ -29,7 +29,7 @@ func (s *server) createSnapshot(c *fasthttp.RequestCtx) error {
 		return pausedIsNotFound(err)
 	}
 	defer snap.Release()
-	entry, err := s.Templates.Put(name, snap, template.Build{Sandbox: source.ID})
+	entry, err := s.Templates.Put(name, snap, template.Build{Sandbox: source.ID, Ancestors: source.Lineage})
 	if err != nil {
 		return err
 	}
@@ -94,7 +94,7 @@ func (s *server) listSnapshots(c *fasthttp.RequestCtx) error {
 		return err
 	}
 	entries := slices.DeleteFunc(slices.Concat(all...), func(e template.Entry) bool {
-		named := badName == nil && (ref.Name == e.Name || ref.Name == e.ID) && (ref.Tag == "" || ref.Tag == e.Tag)
+		named := badName == nil && ref.Covers(e.Name, e.ID, e.Tag)
 		return e.Sandbox == "" || sandboxID != "" && sandboxID != e.Sandbox || name != "" && !named
 	})
 	entries, err = page(c, entries, false, func(e template.Entry) position { return position{e.CreatedAt.UnixNano(), e.BuildID + e.Tag} })

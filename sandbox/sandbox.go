@@ -7,6 +7,7 @@
 //	                 lost ◀────────────────────────┘ survive a power cut
 //
 // Kill removes a sandbox in any state, and so does the end of its retention.
+// Rollback makes one in any state run again, from a snapshot.
 //
 // Invariants:
 //   - One operation runs on a sandbox at a time, and one that fails leaves it as it was.
@@ -27,6 +28,7 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"agentenv/sandbox/lineage"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/vmm"
@@ -66,6 +68,8 @@ type Options struct {
 	Metadata   map[string]string `json:"metadata,omitempty"`
 	AutoPause  bool              `json:"autoPause"`
 	AutoResume bool              `json:"autoResume"`
+	// Env is laid over the variables of what it is created from, or rolled back to.
+	Env map[string]string `json:"env,omitempty"`
 	// Private makes every port but envd's ask for the traffic token.
 	Private bool `json:"private"`
 	// HideLoopback keeps services that listen only on the guest's loopback from the proxy.
@@ -91,6 +95,8 @@ type Record struct {
 	Envd         string `json:"envd"`
 	AccessToken  string `json:"accessToken"`
 	TrafficToken string `json:"trafficToken"`
+	// Lineage is where its present state came from.
+	Lineage lineage.Path `json:"lineage,omitempty"`
 
 	State     State     `json:"state"`
 	StartedAt time.Time `json:"startedAt"`
@@ -102,7 +108,7 @@ type Record struct {
 	// RetainedAt is when its retention was last changed.
 	RetainedAt time.Time `json:"retainedAt,omitzero"`
 
-	// Pointer is to its latest pause, if it has had one.
+	// Pointer is to its latest pause, unless it has had none or a rollback has abandoned it.
 	snapshot.Pointer
 	// DiskOnly says that its latest pause kept no memory.
 	DiskOnly bool `json:"diskOnly,omitempty"`

@@ -10,6 +10,7 @@ import (
 
 	"agentenv/envd/api"
 	"agentenv/internal/ident"
+	"agentenv/sandbox/lineage"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 )
@@ -23,13 +24,13 @@ type Started struct {
 	Err error
 }
 
-// Create starts a sandbox from a snapshot. env is laid over the snapshot's variables.
-func (m *Manager) Create(from *snapshot.Snapshot, options Options, env map[string]string, timeout time.Duration) (Info, error) {
+// Create starts a sandbox from a snapshot, whose lineage is ancestors.
+func (m *Manager) Create(from *snapshot.Snapshot, ancestors lineage.Path, options Options, timeout time.Duration) (Info, error) {
 	if err := m.begin(); err != nil {
 		return Info{}, err
 	}
 	defer m.operations.Done()
-	started := m.spawn(from, options, env, timeout, 1, true)[0]
+	started := m.spawn(from, ancestors, lineage.Created, options, timeout, 1)[0]
 	return started.Info, started.Err
 }
 
@@ -47,13 +48,17 @@ func (m *Manager) Fork(id string, count int, timeout time.Duration, request Requ
 	defer snap.Release()
 	snap.Branch()
 	source.Request = request
-	children := m.spawn(snap, source.Options, nil, timeout, count, false)
+	children := m.spawn(snap, source.Lineage, lineage.Fork, source.Options, timeout, count)
 	m.noteFork(id, children)
 	return children, nil
 }
 
 // spawn restores from count times. Lifetimes start together, when all are up.
-func (m *Manager) spawn(from *snapshot.Snapshot, options Options, env map[string]string, timeout time.Duration, count int, popular bool) []Started {
+func (m *Manager) spawn(from *snapshot.Snapshot, ancestors lineage.Path, kind lineage.Kind, options Options, timeout time.Duration, count int) []Started {
+	env, popular := options.Env, true
+	if kind == lineage.Fork { // its capture has the variables, and is not restored again
+		env, popular = nil, false
+	}
 	results, machines := make([]Started, count), make([]*machine.Machine, count)
 	var restores sync.WaitGroup
 	for i := range results {
@@ -72,6 +77,7 @@ func (m *Manager) spawn(from *snapshot.Snapshot, options Options, env map[string
 	for i := range results {
 		if r := &results[i]; r.Err == nil {
 			r.run(timeout)
+			r.Lineage = ancestors.Then(lineage.Step{Node: r.ID, Kind: kind, ID: r.ID, CreatedAt: r.StartedAt})
 			records = append(records, r.Record)
 		}
 	}

@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"agentenv/repo"
+	"agentenv/sandbox/lineage"
 	"agentenv/snapshot"
 )
 
@@ -43,6 +44,15 @@ func (e Entry) Ref() string {
 		return e.ID + ":" + e.Tag
 	}
 	return Namespace + "/" + e.Name + ":" + e.Tag
+}
+
+// Lineage is where its state came from.
+func (e Entry) Lineage() lineage.Path {
+	kind := lineage.Template
+	if e.Sandbox != "" {
+		kind = lineage.Snapshot
+	}
+	return e.Ancestors.Then(lineage.Step{Node: cmp.Or(e.BuildID, e.Snapshot), Kind: kind, ID: e.Ref(), CreatedAt: e.CreatedAt})
 }
 
 func entryOf(about About, tag string, build Build, snap *snapshot.Snapshot) Entry {

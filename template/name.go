@@ -65,6 +65,11 @@ func ParseTags(texts []string) (tags []string, err error) {
 	return tags, nil
 }
 
+// Covers reports whether r names this tag of a template, as it names every tag if it has none.
+func (r Ref) Covers(name, id, tag string) bool {
+	return (r.Name == name || r.Name == id) && (r.Tag == "" || r.Tag == tag)
+}
+
 func (r Ref) tag() string {
 	if r.Tag == "" {
 		return DefaultTag

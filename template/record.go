@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"agentenv/sandbox/lineage"
 	"agentenv/snapshot"
 )
 
@@ -50,6 +51,8 @@ type Build struct {
 	// Sandbox is what it is a snapshot of. Recipe identifies what a built-in one was made from.
 	Sandbox string `json:"sandbox,omitempty"`
 	Recipe  string `json:"recipe,omitempty"`
+	// Ancestors is that sandbox's lineage at the time.
+	Ancestors lineage.Path `json:"ancestors,omitempty"`
 	// Startup is what was started in it, and is started again in a template that is built on it.
 	Startup Startup `json:"startup,omitzero"`
 	// LastStep, if it was built, is the highest layer that its base and its steps made.

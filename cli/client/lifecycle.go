@@ -44,6 +44,32 @@ func resumeCommand() *cobra.Command {
 	return cmd
 }
 
+func rollbackCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "rollback SANDBOX SNAPSHOT",
+		Short:   "Reset a sandbox, in place, to a snapshot or a template",
+		Example: "  saved=$(aenv snapshot create $id)\n  aenv rollback $id $saved",
+		Args:    takes(2, 2),
+		ValidArgsFunction: func(cmd *cobra.Command, args []string, prefix string) ([]cobra.Completion, cobra.ShellCompDirective) {
+			if len(args) == 1 {
+				return offer(cmd, startable, nil, prefix)
+			}
+			return completeFirst(sandboxes(everyState))(cmd, args, prefix)
+		},
+	}
+	var lifetime seconds
+	cmd.Flags().Var(&lifetime, "timeout", "`time` from now until it expires; without this, a running sandbox keeps its deadline")
+	diskOnly := cmd.Flags().Bool("disk-only", false, "take the snapshot's files but not its memory or processes")
+	cmd.RunE = calling(func(c caller, args []string) error {
+		request := map[string]any{"snapshotID": args[1], "memory": !*diskOnly}
+		if cmd.Flags().Changed("timeout") {
+			request["timeout"] = lifetime
+		}
+		return c.onSandbox(http.MethodPost, args[0], "/rollback", request, nil)
+	})
+	return cmd
+}
+
 func timeoutCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:               "timeout SANDBOX TIME",

@@ -101,6 +101,11 @@ func (c *Client) Fork(ctx context.Context, s Sandbox, count, seconds int) (child
 	return children, err
 }
 
+// Rollback resets s, in place, to a snapshot or a template.
+func (c *Client) Rollback(ctx context.Context, s Sandbox, snapshotID string) error {
+	return c.Call(ctx, http.MethodPost, s.Path()+"/rollback", map[string]string{"snapshotID": snapshotID}, nil)
+}
+
 // Envd returns a client of the sandbox's daemon, through the server's proxy.
 func (c *Client) Envd(s Sandbox) Envd {
 	return Envd{HTTP: c.HTTP, URL: c.URL, SandboxID: s.ID, Token: s.AccessToken}
