@@ -2,10 +2,16 @@ package envd
 
 import (
 	"context"
+	"io"
 	"net"
 	"net/http"
 	"net/netip"
 	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"agentenv/envd/wire"
 )
 
 // hostConns knows the open connections that came from the host.
@@ -25,6 +31,8 @@ type hostConn struct {
 	// which a handler that is blocked on something else never lets it do.
 	ctx    context.Context
 	cancel context.CancelFunc
+
+	written, acknowledged atomic.Uint64
 }
 
 func (s *hostConns) add(tcp *net.TCPConn) *hostConn {
@@ -32,12 +40,38 @@ func (s *hostConns) add(tcp *net.TCPConn) *hostConn {
 	defer s.mu.Unlock()
 	s.accepted++
 	c := &hostConn{TCPConn: tcp, set: s, serial: s.accepted}
-	c.ctx, c.cancel = context.WithCancel(context.WithValue(context.Background(), hostConnKey{}, c))
+	c.ctx, c.cancel = context.WithCancel(context.WithValue(wire.WithReceipts(context.Background(), c), hostConnKey{}, c))
 	s.open[c] = struct{}{}
 	return c
 }
 
+func (c *hostConn) Write(p []byte) (int, error) {
+	c.written.Add(uint64(len(p)))
+	return c.TCPConn.Write(p)
+}
+
+// ReadFrom is how net/http sends a file.
+func (c *hostConn) ReadFrom(r io.Reader) (int64, error) {
+	n, err := c.TCPConn.ReadFrom(r)
+	c.written.Add(uint64(n))
+	return n, err
+}
+
+func (c *hostConn) Written() uint64 { return c.written.Load() }
+
+func (c *hostConn) Acknowledged() uint64 {
+	if raw, err := c.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // once it is closed, the last count stands
+			if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+				c.acknowledged.Store(info.Bytes_acked)
+			}
+		})
+	}
+	return c.acknowledged.Load()
+}
+
 func (c *hostConn) Close() error {
+	c.Acknowledged()
 	c.set.mu.Lock()
 	delete(c.set.open, c)
 	c.set.mu.Unlock()

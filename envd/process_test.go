@@ -302,7 +302,7 @@ func TestListAndKill(t *testing.T) {
 }
 
 func TestConnect(t *testing.T) {
-	g := newGuest(t)
+	g := newPromptGuest(t)
 	first := g.start(script("echo before; read x; echo $x; exit 4")).expect("before")
 	second, err := g.connect(first.selector())
 	check(t, err)

@@ -7,9 +7,13 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/valyala/fasthttp"
+	"golang.org/x/sys/unix"
+
+	"agentenv/envd/api"
 )
 
 // maxInterim bounds the 1xx replies that a guest may send before its answer.
@@ -102,6 +106,9 @@ func (x *exchange) relayReply(to destination) bool {
 		return false
 	}
 	length := replyLength(head, x.ctx.Request.Header.IsHead())
+	if to.port == api.Port && length == chunked {
+		x.guest.acknowledgePromptly()
+	}
 	if err := copyBody(x.w, x.replies, length); err != nil {
 		x.cutShort()
 		return false
@@ -115,6 +122,16 @@ func (x *exchange) relayReply(to destination) bool {
 	}
 	reusable = x.toGuest.err == nil && x.replies.Buffered() == 0
 	return true
+}
+
+// acknowledgePromptly stops TCP from saving its acknowledgements for the next request.
+// envd keeps a command's output until it has them, and would repeat it after a pause or a fork.
+func (g *guest) acknowledgePromptly() {
+	if conn, ok := g.socket.(syscall.Conn); ok {
+		if raw, err := conn.SyscallConn(); err == nil { // the next read reports a closed connection
+			_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) })
+		}
+	}
 }
 
 // explain answers a request that the guest has not. Its hanging up is passed on

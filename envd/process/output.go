@@ -23,27 +23,36 @@ const (
 // buffers are borrowed for one read, so a silent process holds none.
 var buffers = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
+// stream is one of a process's kinds of output.
+type stream byte
+
+const (
+	stdout stream = iota
+	stderr
+	pty
+)
+
+func (s stream) event(b []byte) *processpb.ProcessEvent {
+	data := &processpb.ProcessEvent_DataEvent{}
+	switch s {
+	case stdout:
+		data.Output = &processpb.ProcessEvent_DataEvent_Stdout{Stdout: b}
+	case stderr:
+		data.Output = &processpb.ProcessEvent_DataEvent_Stderr{Stderr: b}
+	case pty:
+		data.Output = &processpb.ProcessEvent_DataEvent_Pty{Pty: b}
+	}
+	return &processpb.ProcessEvent{Event: &processpb.ProcessEvent_Data{Data: data}}
+}
+
 // output is envd's end of stdout, stderr or a terminal.
 type output struct {
-	file *os.File
-	// label says which of them a chunk came from.
-	label func([]byte) *processpb.ProcessEvent_DataEvent
+	file   *os.File
+	stream stream
 }
 
-func asStdout(b []byte) *processpb.ProcessEvent_DataEvent {
-	return &processpb.ProcessEvent_DataEvent{Output: &processpb.ProcessEvent_DataEvent_Stdout{Stdout: b}}
-}
-
-func asStderr(b []byte) *processpb.ProcessEvent_DataEvent {
-	return &processpb.ProcessEvent_DataEvent{Output: &processpb.ProcessEvent_DataEvent_Stderr{Stderr: b}}
-}
-
-func asPTY(b []byte) *processpb.ProcessEvent_DataEvent {
-	return &processpb.ProcessEvent_DataEvent{Output: &processpb.ProcessEvent_DataEvent_Pty{Pty: b}}
-}
-
-// pump publishes the output up to its end, or up to where it was cut.
-func (o output) pump(publish func(*processpb.ProcessEvent)) {
+// pump adds the output to a backlog up to its end, or up to where it was cut.
+func (o output) pump(to *backlog) {
 	raw, err := o.file.SyscallConn()
 	if err != nil {
 		return
@@ -51,19 +60,16 @@ func (o output) pump(publish func(*processpb.ProcessEvent)) {
 	var chunk []byte
 	var readErr error
 	read := func(fd uintptr) { chunk, readErr = readChunk(int(fd)) }
-	emit := func() {
-		publish(&processpb.ProcessEvent{Event: &processpb.ProcessEvent_Data{Data: o.label(chunk)}})
-	}
 	for raw.Read(func(fd uintptr) bool { read(fd); return !errors.Is(readErr, unix.EAGAIN) }) == nil {
 		if readErr != nil {
 			return
 		}
-		emit()
+		to.add(o.stream, chunk)
 	}
 	// It was cut. What the process wrote before it exited is still in the
 	// kernel; the bound is for a child that goes on writing.
 	for left := maxBuffered; left > 0 && raw.Control(read) == nil && readErr == nil; left -= len(chunk) {
-		emit()
+		to.add(o.stream, chunk)
 	}
 }
 
@@ -84,7 +90,7 @@ func readChunk(fd int) ([]byte, error) {
 	}
 }
 
-// cut makes pump return once it has published what is already written.
+// cut makes pump return once it has passed on what is already written.
 func (o output) cut() {
 	_ = o.file.SetReadDeadline(time.Unix(1, 0)) // the file is open and pollable
 }

@@ -4,20 +4,20 @@
 //   - One reaper waits for every child of this program, orphans included, and
 //     hands a command its status. Nothing else may wait for a child.
 //   - A signal never reaches a pid that has been reaped.
-//   - A listener gets start, then every byte written since it attached, then end.
-//     The listener of Start attaches before any output is read.
-//   - A listener's queue is bounded. While it is full the process waits, but
-//     not once the listener's request has ended. With no listener, output is dropped.
+//   - A reader gets start, then the output from where no reader has delivered it,
+//     with no gap, then end. The reader of Start attaches before any output is read.
+//   - Output is delivered once a peer's TCP has acknowledged the whole of its frame.
+//     Until then the latest is kept, within bounds, even after the process has ended.
+//   - A process waits for a reader that lags, but not once that one's request has
+//     ended, or it has stalled and another is waiting. With no reader it never waits.
 //   - A process outlives its request. Only its own timeout or a signal ends it.
 //
-// No lock is held while another is taken, except that the input turn of a
-// process is held across a write.
+// Lock order: table.mu, then backlogs.mu. Only the input turn of a process is held across I/O.
 package process
 
 import (
 	"context"
 	"fmt"
-	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -25,75 +25,23 @@ import (
 	"agentenv/envd/proto/processpb"
 )
 
-// queueLength is how many chunks of output wait for one listener.
-const queueLength = 8
-
 // process is a command, from its start until its last output has been read.
 type process struct {
-	info  *processpb.ProcessInfo // never changes
-	child *child
-	stdio *stdio
+	info    *processpb.ProcessInfo // never changes
+	child   *child
+	stdio   *stdio
+	backlog *backlog
 	// endsAlone is set if children that hold the output are not waited for.
 	endsAlone bool
 	// signalled is closed once somebody has asked the process to end.
 	signalled     chan struct{}
 	markSignalled func()
-
-	audience struct {
-		sync.Mutex
-		listeners []*listener // replaced, never changed in place
-		end       *processpb.ProcessEvent
-	}
 }
 
-// listener is one stream's view of a process.
-type listener struct {
-	// events is closed after the end event is set.
-	events chan *processpb.ProcessEvent
-	gone   <-chan struct{}
-}
-
-func newProcess(info *processpb.ProcessInfo, c *child, s *stdio) *process {
-	p := &process{info: info, child: c, stdio: s, signalled: make(chan struct{})}
+func newProcess(info *processpb.ProcessInfo, c *child, s *stdio, b *backlog) *process {
+	p := &process{info: info, child: c, stdio: s, backlog: b, signalled: make(chan struct{})}
 	p.markSignalled = sync.OnceFunc(func() { close(p.signalled) })
 	return p
-}
-
-// listen attaches a listener for as long as ctx lasts.
-func (p *process) listen(ctx context.Context) *listener {
-	l := &listener{events: make(chan *processpb.ProcessEvent, queueLength), gone: ctx.Done()}
-	p.audience.Lock()
-	defer p.audience.Unlock()
-	if p.audience.end != nil {
-		close(l.events)
-		return l
-	}
-	p.audience.listeners = append(slices.Clip(p.audience.listeners), l)
-	context.AfterFunc(ctx, func() {
-		p.audience.Lock()
-		defer p.audience.Unlock()
-		p.audience.listeners = slices.DeleteFunc(slices.Clone(p.audience.listeners), func(o *listener) bool { return o == l })
-	})
-	return l
-}
-
-func (p *process) publish(event *processpb.ProcessEvent) {
-	p.audience.Lock()
-	listeners := p.audience.listeners
-	p.audience.Unlock()
-	for _, l := range listeners {
-		select {
-		case l.events <- event:
-		case <-l.gone:
-		}
-	}
-}
-
-// endEvent is nil until the process is over.
-func (p *process) endEvent() *processpb.ProcessEvent {
-	p.audience.Lock()
-	defer p.audience.Unlock()
-	return p.audience.end
 }
 
 func (p *process) signal(sig syscall.Signal) error {
@@ -101,31 +49,39 @@ func (p *process) signal(sig syscall.Signal) error {
 	return p.child.signal(sig)
 }
 
-// run carries the process to its end, and calls retire before any listener
+// run carries the process to its end, and calls retire before any reader
 // learns of that. It returns when the last holder of the output has closed it.
 func (p *process) run(deadline time.Time, retire func(end *processpb.ProcessEvent)) {
-	if !deadline.IsZero() {
-		defer time.AfterFunc(time.Until(deadline), func() {
-			_ = p.signal(syscall.SIGKILL) // root may kill any child that it has not reaped
-		}).Stop()
-	}
+	spare := p.killAt(deadline)
 	p.relayOutput()
+	spare() // the jobs of a command that has ended live on
 	p.stdio.closeStdin()
 	end := describeExit(p.child.status)
 	retire(end)
-
-	p.audience.Lock()
-	p.audience.end = end
-	for _, l := range p.audience.listeners {
-		close(l.events)
-	}
-	p.audience.listeners = nil
-	p.audience.Unlock()
-
+	p.backlog.finish(end)
 	p.stdio.discardRest()
 }
 
-// relayOutput returns once the process has exited and its output is published.
+// killAt kills the process's session at deadline, if there is one. spare calls
+// that off, or waits until it is done.
+func (p *process) killAt(deadline time.Time) (spare func()) {
+	if deadline.IsZero() {
+		return func() {}
+	}
+	done := make(chan struct{})
+	timer := time.AfterFunc(time.Until(deadline), func() {
+		defer close(done)
+		p.child.killSession()
+		p.markSignalled()
+	})
+	return func() {
+		if !timer.Stop() {
+			<-done
+		}
+	}
+}
+
+// relayOutput returns once the process has exited and its output is in the backlog.
 // Children that hold its pipes are waited for, since `cmd > >(tee log)` writes
 // after the shell has gone, but not if it was signalled or ends alone.
 func (p *process) relayOutput() {
@@ -134,7 +90,7 @@ func (p *process) relayOutput() {
 		defer close(drained)
 		var pumps sync.WaitGroup
 		for _, out := range p.stdio.outputs {
-			pumps.Go(func() { out.pump(p.publish) })
+			pumps.Go(func() { out.pump(p.backlog) })
 		}
 		pumps.Wait()
 	}()
@@ -167,35 +123,6 @@ func describeExit(status syscall.WaitStatus) *processpb.ProcessEvent {
 		end.Error = new(end.Status)
 	}
 	return &processpb.ProcessEvent{Event: &processpb.ProcessEvent_End{End: end}}
-}
-
-func startEvent(pid uint32) *processpb.ProcessEvent {
-	return &processpb.ProcessEvent{Event: &processpb.ProcessEvent_Start{Start: &processpb.ProcessEvent_StartEvent{Pid: pid}}}
-}
-
-// stream sends l's events until the process or ctx ends.
-func (p *process) stream(ctx context.Context, l *listener, interval time.Duration, send func(*processpb.ProcessEvent) error) error {
-	keepalive := time.NewTimer(interval)
-	defer keepalive.Stop()
-	for event := startEvent(p.info.Pid); ; {
-		if err := send(event); err != nil || event.GetEnd() != nil {
-			return err
-		}
-		keepalive.Reset(interval)
-		select {
-		case event = <-l.events:
-			if event == nil {
-				event = p.endEvent()
-			}
-		case <-keepalive.C:
-			event = &processpb.ProcessEvent{Event: &processpb.ProcessEvent_Keepalive{Keepalive: &processpb.Keepalive{}}}
-		case <-ctx.Done():
-		}
-		// Output may have been skipped since ctx ended, so nothing more is sent.
-		if err := expired(ctx); err != nil {
-			return err
-		}
-	}
 }
 
 // expired is ctx.Err, but does not wait for ctx's timer: the timer that kills

@@ -24,6 +24,7 @@ type Service struct {
 	toolsPath []string
 	reaper    *reaper
 	table     table
+	backlogs  backlogs
 }
 
 // New returns the service, and starts reaping this program's children.
@@ -48,12 +49,13 @@ func (s *Service) Handler(opts ...connect.HandlerOption) (string, http.Handler) 
 }
 
 // Start runs a process and streams its events. The request's timeout is the
-// process's lifetime, whether or not the client stays.
+// lifetime of the process and its session, whether or not the client stays.
 func (s *Service) Start(ctx context.Context, req *connect.Request[processpb.StartRequest], stream *connect.ServerStream[processpb.StartResponse]) error {
 	caller, err := s.identity.RPCCaller(req.Header())
 	if err != nil {
 		return err
 	}
+	s.backlogs.settle()
 	command := commandLine(req.Msg.GetProcess())
 	p, err := s.spawn(req.Msg, caller)
 	if err != nil {
@@ -63,16 +65,14 @@ func (s *Service) Start(ctx context.Context, req *connect.Request[processpb.Star
 	p.endsAlone = p.stdio.terminal != nil || req.Header().Values(api.EndWithProcessHeader) != nil
 	pid := strconv.Itoa(p.child.pid)
 	s.events.Add("info", "process started", "command", command, "pid", pid, "user", caller.Name)
-	ctx, leave := context.WithCancel(ctx)
-	defer leave()
-	l := p.listen(ctx)
+	r := p.backlog.attach(p.info.Pid)
 	s.table.add(p)
 	deadline, _ := ctx.Deadline()
 	go p.run(deadline, func(end *processpb.ProcessEvent) {
-		s.table.retire(p, end)
+		s.table.retire(p)
 		s.recordEnd(command, pid, end.GetEnd())
 	})
-	return p.stream(ctx, l, wire.KeepaliveInterval(req.Header()), func(e *processpb.ProcessEvent) error {
+	return r.stream(ctx, wire.KeepaliveInterval(req.Header()), func(e *processpb.ProcessEvent) error {
 		return stream.Send(&processpb.StartResponse{Event: e})
 	})
 }
@@ -90,23 +90,18 @@ func (s *Service) recordEnd(command, pid string, end *processpb.ProcessEvent_End
 	s.events.Add(level, "process ended", "command", command, "pid", pid, "exit", strconv.Itoa(int(end.ExitCode)), "status", end.Status)
 }
 
-// Connect streams a process's events from now on.
+// Connect streams a process's events, from the first output that has reached no reader.
 func (s *Service) Connect(ctx context.Context, req *connect.Request[processpb.ConnectRequest], stream *connect.ServerStream[processpb.ConnectResponse]) error {
-	send := func(e *processpb.ProcessEvent) error { return stream.Send(&processpb.ConnectResponse{Event: e}) }
-	p, err := s.table.find(req.Msg.Process)
+	r, err := s.table.attach(req.Msg.Process)
 	if err != nil {
-		exit, ok := s.table.findExit(req.Msg.Process)
-		if !ok {
-			return err
-		}
-		if err := send(startEvent(exit.info.Pid)); err != nil {
-			return err
-		}
-		return send(exit.end)
+		return err
 	}
-	ctx, leave := context.WithCancel(ctx)
-	defer leave()
-	return p.stream(ctx, p.listen(ctx), wire.KeepaliveInterval(req.Header()), send)
+	if r.missed > 0 {
+		s.events.Add("warn", "output was dropped while nobody read it", "pid", strconv.Itoa(int(r.pid)), "bytes", strconv.FormatInt(r.missed, 10))
+	}
+	return r.stream(ctx, wire.KeepaliveInterval(req.Header()), func(e *processpb.ProcessEvent) error {
+		return stream.Send(&processpb.ConnectResponse{Event: e})
+	})
 }
 
 // List returns the live processes that Start made.

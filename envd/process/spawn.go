@@ -70,7 +70,7 @@ func (s *Service) spawn(req *processpb.StartRequest, caller *identity.Caller) (*
 		return nil, wire.Errorf(code, "start %s in %s as %s: %w", config.Cmd, dir, caller.Name, err)
 	}
 	stdio.started()
-	return newProcess(&processpb.ProcessInfo{Config: config, Pid: uint32(child.pid), Tag: req.Tag}, child, stdio), nil
+	return newProcess(&processpb.ProcessInfo{Config: config, Pid: uint32(child.pid), Tag: req.Tag}, child, stdio, s.backlogs.open()), nil
 }
 
 func workingDir(caller *identity.Caller, cwd string) (string, error) {

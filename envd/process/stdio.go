@@ -55,7 +55,7 @@ func (s *stdio) openPipes(withStdin bool, user *identity.User) (err error) {
 	if err != nil {
 		return err
 	}
-	s.outputs = []output{{label: asStdout}, {label: asStderr}}
+	s.outputs = []output{{stream: stdout}, {stream: stderr}}
 	for i := range s.outputs {
 		if s.outputs[i].file, s.theirs[i+1], err = pipe(readEnd, user); err != nil {
 			return err
@@ -82,7 +82,7 @@ func (s *stdio) openTerminal(size *processpb.PTY_Size, user *identity.User) erro
 		return fmt.Errorf("open /dev/ptmx: %w", err)
 	}
 	s.terminal = os.NewFile(uintptr(master), "terminal")
-	s.outputs = []output{{s.terminal, asPTY}}
+	s.outputs = []output{{s.terminal, pty}}
 	if err := unix.IoctlSetPointerInt(master, unix.TIOCSPTLCK, 0); err != nil {
 		return os.NewSyscallError("TIOCSPTLCK", err)
 	}

@@ -3,7 +3,6 @@ package process
 import (
 	"slices"
 	"sync"
-	"time"
 
 	"connectrpc.com/connect"
 
@@ -11,22 +10,25 @@ import (
 	"agentenv/envd/wire"
 )
 
-// exitMemory is how long a late Connect still learns how a process ended.
-const exitMemory = 30 * time.Second
+// A late Connect finds the latest recentExits processes that are over, and
+// unheardExits older ones whose end no reader was sent.
+const (
+	recentExits  = 256
+	unheardExits = 1024
+)
 
 // exit is what is remembered of a process that is over.
 type exit struct {
-	info *processpb.ProcessInfo // the pid and tag alone
-	end  *processpb.ProcessEvent
-	at   time.Time
+	info    *processpb.ProcessInfo // the pid and tag alone
+	backlog *backlog
 }
 
-// table finds processes. Both lists are oldest first, and the newest match
+// table finds processes. The lists are oldest first, and the newest match
 // wins, because pids and tags are used again.
 type table struct {
-	mu      sync.Mutex
-	running []*process
-	exits   []exit
+	mu              sync.Mutex
+	running         []*process
+	recent, unheard []exit
 }
 
 func (t *table) add(p *process) {
@@ -35,18 +37,31 @@ func (t *table) add(p *process) {
 	t.running = append(t.running, p)
 }
 
-func (t *table) retire(p *process, end *processpb.ProcessEvent) {
+func (t *table) retire(p *process) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.running = slices.DeleteFunc(t.running, func(o *process) bool { return o == p })
-	t.forget()
-	t.exits = append(t.exits, exit{&processpb.ProcessInfo{Pid: p.info.Pid, Tag: p.info.Tag}, end, time.Now()})
-}
-
-// forget drops old exits. It runs on use, so that an idle table needs no timer.
-func (t *table) forget() {
-	for len(t.exits) > 0 && time.Since(t.exits[0].at) > exitMemory {
-		t.exits = t.exits[1:]
+	t.recent = append(t.recent, exit{&processpb.ProcessInfo{Pid: p.info.Pid, Tag: p.info.Tag}, p.backlog})
+	if len(t.recent) <= recentExits {
+		return
+	}
+	old := t.recent[0]
+	t.recent = slices.Delete(t.recent, 0, 1)
+	// Or an older one would come to stand for its pid or its tag.
+	t.unheard = slices.DeleteFunc(t.unheard, func(e exit) bool {
+		if old.info.Tag != nil && e.info.GetTag() == *old.info.Tag {
+			e.info.Tag = nil
+		}
+		if e.info.Pid == old.info.Pid {
+			e.backlog.forget()
+		}
+		return e.info.Pid == old.info.Pid
+	})
+	if old.backlog.wasEndSent() {
+		old.backlog.forget()
+	} else if t.unheard = append(t.unheard, old); len(t.unheard) > unheardExits {
+		t.unheard[0].backlog.forget()
+		t.unheard = slices.Delete(t.unheard, 0, 1)
 	}
 }
 
@@ -66,6 +81,10 @@ func (t *table) alive() []*processpb.ProcessInfo {
 func (t *table) find(sel *processpb.ProcessSelector) (*process, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	return t.findLocked(sel)
+}
+
+func (t *table) findLocked(sel *processpb.ProcessSelector) (*process, error) {
 	for _, p := range slices.Backward(t.running) {
 		if matches(sel, p.info) {
 			return p, nil
@@ -80,16 +99,22 @@ func (t *table) find(sel *processpb.ProcessSelector) (*process, error) {
 	return nil, wire.Errorf(connect.CodeInvalidArgument, "select a process by pid or tag")
 }
 
-func (t *table) findExit(sel *processpb.ProcessSelector) (exit, bool) {
+// attach adds a reader to the selected process, which may be over.
+func (t *table) attach(sel *processpb.ProcessSelector) (*reader, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.forget()
-	for _, e := range slices.Backward(t.exits) {
-		if matches(sel, e.info) {
-			return e, true
+	p, err := t.findLocked(sel)
+	if err == nil {
+		return p.backlog.attach(p.info.Pid), nil
+	}
+	for _, exits := range [][]exit{t.recent, t.unheard} {
+		for _, e := range slices.Backward(exits) {
+			if matches(sel, e.info) {
+				return e.backlog.attach(e.info.Pid), nil
+			}
 		}
 	}
-	return exit{}, false
+	return nil, err
 }
 
 func matches(sel *processpb.ProcessSelector, info *processpb.ProcessInfo) bool {
