@@ -66,7 +66,7 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 	if r.Image != "" {
 		ancestors = lineage.Path{{Node: entry.ID, Kind: lineage.Image, ID: entry.ID}}
 	}
-	info, err := s.Sandboxes.Create(shaped, ancestors, options, timeout)
+	info, err := s.Sandboxes.Create(unlessRetried(ctx, c), shaped, ancestors, options, timeout)
 	if err != nil {
 		return err
 	}

@@ -37,6 +37,14 @@ func (s *server) whileWanted(c *fasthttp.RequestCtx) (context.Context, context.C
 	}
 }
 
+// unlessRetried is ctx, but never ends for a request with a key, whose retry will find what it made.
+func unlessRetried(ctx context.Context, c *fasthttp.RequestCtx) context.Context {
+	if requestOf(c).Key != "" {
+		return context.WithoutCancel(ctx)
+	}
+	return ctx
+}
+
 func hungUp(conn net.Conn) (closed bool) {
 	if wrapper, ok := conn.(interface{ NetConn() net.Conn }); ok {
 		conn = wrapper.NetConn()

@@ -51,10 +51,8 @@ func (s *server) rollback(c *fasthttp.RequestCtx) error {
 		return err
 	}
 	defer fitted.Release()
-	if ctx.Err() != nil { // a caller that has given up may be using the sandbox again
-		return context.Cause(ctx)
-	}
-	if info, err = s.Sandboxes.Rollback(info.ID, fitted, entry.Lineage(), timeout); err != nil {
+	// Even with a key it ends with ctx: a caller that has given up may be using the sandbox again.
+	if info, err = s.Sandboxes.Rollback(ctx, info.ID, fitted, entry.Lineage(), timeout); err != nil {
 		return err
 	}
 	return reply(c, fasthttp.StatusOK, s.sandboxView(info))

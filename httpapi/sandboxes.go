@@ -162,7 +162,9 @@ func (s *server) fork(c *fasthttp.RequestCtx) error {
 	if count < 1 || count > maxForks {
 		return invalid("count must be from 1 to %d, not %d", maxForks, count)
 	}
-	children, err := s.Sandboxes.Fork(pathID(c), count, timeout, requestOf(c))
+	ctx, stop := s.whileWanted(c)
+	defer stop()
+	children, err := s.Sandboxes.Fork(unlessRetried(ctx, c), pathID(c), count, timeout, requestOf(c))
 	if err != nil {
 		return err
 	}

@@ -14,12 +14,13 @@ import (
 
 // Rollback gives a sandbox, in any state, that of a snapshot of its own shape, and
 // leaves it running. With no timeout, one that was running keeps its deadline.
-func (m *Manager) Rollback(id string, to *snapshot.Snapshot, ancestors lineage.Path, timeout *time.Duration) (info Info, err error) {
+// It gives up if ctx ends before the new machine runs.
+func (m *Manager) Rollback(ctx context.Context, id string, to *snapshot.Snapshot, ancestors lineage.Path, timeout *time.Duration) (info Info, err error) {
 	err = m.exclusively(id, func(s *sandbox) error {
 		if s.release != nil { // set aside, so its record must stay as it is
 			return s.check()
 		}
-		if err := m.rollBack(s, to, ancestors, timeout); err != nil {
+		if err := m.rollBack(ctx, s, to, ancestors, timeout); err != nil {
 			m.note(id, slog.LevelWarn, "rollback failed", "error", err.Error())
 			return err
 		}
@@ -30,7 +31,7 @@ func (m *Manager) Rollback(id string, to *snapshot.Snapshot, ancestors lineage.P
 }
 
 // rollBack touches the old machine only once the new one runs and is on record.
-func (m *Manager) rollBack(s *sandbox, to *snapshot.Snapshot, ancestors lineage.Path, timeout *time.Duration) error {
+func (m *Manager) rollBack(ctx context.Context, s *sandbox, to *snapshot.Snapshot, ancestors lineage.Path, timeout *time.Duration) error {
 	old, wasLost := s.machine, s.record.State == Lost
 	// Any other pause is of the abandoned timeline, and no crash may bring it back.
 	toOwnPause := s.paused != nil && s.paused.ID == to.ID
@@ -38,7 +39,7 @@ func (m *Manager) rollBack(s *sandbox, to *snapshot.Snapshot, ancestors lineage.
 		ancestors = s.record.Lineage
 	}
 	s.set(func() { s.machine = nil }) // requests now wait for the outcome
-	vm, err := m.runtime.Restore(context.Background(), to, s.record.identity(s.record.Env), true)
+	vm, err := m.restore(ctx, to, s.record.identity(s.record.Env), true)
 	if err == nil {
 		if err = m.update(s, func(r *Record) {
 			r.DiskMB, r.Envd, r.Cause = to.DiskMB, cmp.Or(to.Envd, api.Version), ""

@@ -24,19 +24,19 @@ type Started struct {
 	Err error
 }
 
-// Create starts a sandbox from a snapshot, whose lineage is ancestors.
-func (m *Manager) Create(from *snapshot.Snapshot, ancestors lineage.Path, options Options, timeout time.Duration) (Info, error) {
+// Create starts a sandbox from a snapshot, whose lineage is ancestors. It gives up if ctx ends.
+func (m *Manager) Create(ctx context.Context, from *snapshot.Snapshot, ancestors lineage.Path, options Options, timeout time.Duration) (Info, error) {
 	if err := m.begin(); err != nil {
 		return Info{}, err
 	}
 	defer m.operations.Done()
-	started := m.spawn(from, ancestors, lineage.Created, options, timeout, 1)[0]
+	started := m.spawn(ctx, from, ancestors, lineage.Created, options, timeout, 1)[0]
 	return started.Info, started.Err
 }
 
 // Fork starts count copies of a running sandbox, which is frozen once and
-// carries on. Each copy succeeds or fails alone.
-func (m *Manager) Fork(id string, count int, timeout time.Duration, request Request) ([]Started, error) {
+// carries on. Each copy succeeds or fails alone, and gives up if ctx ends.
+func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.Duration, request Request) ([]Started, error) {
 	if err := m.begin(); err != nil {
 		return nil, err
 	}
@@ -48,13 +48,13 @@ func (m *Manager) Fork(id string, count int, timeout time.Duration, request Requ
 	defer snap.Release()
 	snap.Branch()
 	source.Request = request
-	children := m.spawn(snap, source.Lineage, lineage.Fork, source.Options, timeout, count)
+	children := m.spawn(ctx, snap, source.Lineage, lineage.Fork, source.Options, timeout, count)
 	m.noteFork(id, children)
 	return children, nil
 }
 
 // spawn restores from count times. Lifetimes start together, when all are up.
-func (m *Manager) spawn(from *snapshot.Snapshot, ancestors lineage.Path, kind lineage.Kind, options Options, timeout time.Duration, count int) []Started {
+func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors lineage.Path, kind lineage.Kind, options Options, timeout time.Duration, count int) []Started {
 	env, popular := options.Env, true
 	if kind == lineage.Fork { // its capture has the variables, and is not restored again
 		env, popular = nil, false
@@ -68,7 +68,7 @@ func (m *Manager) spawn(from *snapshot.Snapshot, ancestors lineage.Path, kind li
 			AccessToken: ident.Secret(), TrafficToken: ident.Secret(),
 		}
 		restores.Go(func() {
-			machines[i], r.Err = m.runtime.Restore(context.Background(), from, r.identity(env), popular)
+			machines[i], r.Err = m.restore(ctx, from, r.identity(env), popular)
 		})
 	}
 	restores.Wait()
@@ -93,6 +93,15 @@ func (m *Manager) spawn(from *snapshot.Snapshot, ancestors lineage.Path, kind li
 		}
 	}
 	return results
+}
+
+// restore blames ctx, rather than the guest, for a start that it cut short.
+func (m *Manager) restore(ctx context.Context, from *snapshot.Snapshot, identity api.Init, popular bool) (*machine.Machine, error) {
+	vm, err := m.runtime.Restore(ctx, from, identity, popular)
+	if err != nil && ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	return vm, err
 }
 
 func (r *Record) identity(env map[string]string) api.Init {

@@ -20,13 +20,19 @@ type relative struct {
 }
 
 func treeCommand() *cobra.Command {
-	return &cobra.Command{
+	var asJSON bool
+	cmd := &cobra.Command{
 		Use:               "tree [SANDBOX|SNAPSHOT|TEMPLATE]",
 		Short:             "Draw what was started, forked, saved or rolled back from what",
 		Long:              "Draw what was started, forked, saved or rolled back from what: all of it, or the ancestors and descendants of one.",
 		Args:              takes(0, 1),
 		ValidArgsFunction: completeFirst(relatives),
 		RunE: calling(func(c caller, args []string) error {
+			if asJSON {
+				if err := c.cmd.Flags().Set("output", "json"); err != nil {
+					return err
+				}
+			}
 			var nodes []whole[relative]
 			if err := c.Call(c.ctx, http.MethodGet, "/lineage?"+url.Values{"id": args}.Encode(), nil, &nodes); err != nil {
 				return err
@@ -35,6 +41,8 @@ func treeCommand() *cobra.Command {
 			return session.Print(c.cmd, nodes, []string{"ID", "KIND", "STATE", "CREATED"}, rows)
 		}),
 	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON, as --output json does")
+	return cmd
 }
 
 func relatives(c caller) ([]cobra.Completion, error) {

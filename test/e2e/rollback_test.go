@@ -30,7 +30,7 @@ func (s *server) cli(args ...string) string {
 func (s *server) tree(args ...string) (lines []string) {
 	s.t.Helper()
 	var nodes []struct{ Node, Parent, Kind, ID, State string }
-	must(s.t, json.Unmarshal([]byte(s.cli(append([]string{"tree"}, args...)...)), &nodes))
+	must(s.t, json.Unmarshal([]byte(s.cli(append([]string{"tree", "--json"}, args...)...)), &nodes))
 	margins := map[string]string{}
 	for _, n := range nodes {
 		margins[n.Node] = margins[n.Parent] + " "
