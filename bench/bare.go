@@ -11,7 +11,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"agentenv/internal/fsutil"
 	"agentenv/internal/undo"
+	"agentenv/layer"
 	"agentenv/storage"
 	"agentenv/vmm"
 )
@@ -46,26 +48,33 @@ func newBare(cfg Config) (_ *bare, err error) {
 
 func (b *bare) close() error { return unix.Unmount(b.staging, unix.MNT_DETACH) }
 
-// withVMs prepares count VMs for use to start, and then removes them.
+// withVMs prepares count VMs for use to start, and then removes them. They share one
+// copy of the disk, so only one of them may do more than answer.
 func (b *bare) withVMs(count int, use func([]*bareVM) error) (err error) {
 	var cleanup undo.Stack
 	defer func() { err = errors.Join(err, cleanup.Run()) }()
+	disk := b.disk + ".used"
+	cleanup.Push(func() error { return fsutil.Remove(disk) })
+	if err := copySparse(b.disk, disk); err != nil {
+		return err
+	}
 	vms := make([]*bareVM, count)
 	for i := range vms {
-		if vms[i], err = b.prepare(i, &cleanup); err != nil {
+		if vms[i], err = b.prepare(i, disk, &cleanup); err != nil {
 			return err
 		}
 	}
-	unix.Sync() // the copies' writeback is not the floor's work
+	unix.Sync() // the copy's writeback is not the floor's work
 	return use(vms)
 }
 
 // restore starts v, and records the time from its process's start to envd's answer.
-func (b *bare) restore(ctx context.Context, v *bareVM, into samples, row string) error {
+func (b *bare) restore(ctx context.Context, v *bareVM, into samples) error {
 	if err := v.restore(ctx); err != nil {
 		return err
 	}
-	into.add(row, time.Since(v.Born()))
+	into.add(floorRestore, time.Since(v.Timeline().Born))
+	into.add(floorLoad, v.loaded.Sub(v.Timeline().Loading))
 	return v.init(ctx)
 }
 
@@ -73,23 +82,40 @@ func (b *bare) lifecycle(ctx context.Context) error {
 	return b.withVMs(2, func(vms []*bareVM) error {
 		v := vms[0]
 		return inTurn(
-			func() error { return b.restore(ctx, v, b.samples, rowCreate) },
+			func() error { return b.restore(ctx, vms[1], b.samples) },
+			func() error {
+				vms[1].stop()
+				return b.restore(ctx, v, b.samples)
+			},
 			func() error { return b.samples.time(rowCommand, func() error { return run(ctx, v.envd, "true") }) },
 			func() error { return b.samples.time(rowSnapshot, func() error { return v.snapshot(ctx) }) },
 			func() error { return os.Remove(v.diff) },
 			func() error { return b.samples.time(rowPause, func() error { return v.pause(ctx) }) },
-			func() error {
-				v.stop()
-				return b.restore(ctx, vms[1], b.samples, rowResume)
-			},
 		)
+	})
+}
+
+// boot is the floor of a start from an image: a kernel's boot, until envd has mounted its disk.
+func (b *bare) boot(ctx context.Context) error {
+	return b.withVMs(1, func(vms []*bareVM) error {
+		v := vms[0]
+		v.spec.Memory = b.memory + ".zeros"
+		defer os.Remove(v.spec.Memory)
+		if err := writeSparse(layer.NewStack(v.spec.MemoryBytes()), v.spec.Memory); err != nil {
+			return err
+		}
+		if err := v.boot(ctx); err != nil {
+			return err
+		}
+		b.samples.add(rowImage, time.Since(v.Timeline().Born))
+		return nil
 	})
 }
 
 func (b *bare) naiveLifecycle(ctx context.Context) error {
 	return b.withVMs(1, func(vms []*bareVM) error {
 		v := vms[0]
-		if err := b.naive.time(rowCreate, func() error {
+		if err := b.naive.time(floorRestore, func() error {
 			return inTurn(func() error { return copySparse(b.disk, v.spec.Disk) }, func() error { return v.restore(ctx) })
 		}); err != nil {
 			return err
@@ -112,29 +138,37 @@ func (b *bare) naiveLifecycle(ctx context.Context) error {
 	})
 }
 
-func (b *bare) dirtySnapshot(ctx context.Context) error {
-	return b.withVMs(1, func(vms []*bareVM) error {
-		v := vms[0]
-		return inTurn(
-			func() error { return b.restore(ctx, v, samples{}, "") },
-			func() error { return run(ctx, v.envd, b.dirty()) },
-			func() error { return b.samples.time(b.rowDirty(), func() error { return v.snapshot(ctx) }) },
-		)
-	})
+// capture times a pause or a snapshot of a guest that has run a command.
+func (b *bare) capture(row, command string, step func(*bareVM, context.Context) error) round {
+	return func(ctx context.Context) error {
+		return b.withVMs(1, func(vms []*bareVM) error {
+			v := vms[0]
+			return inTurn(
+				func() error { return b.restore(ctx, v, samples{}) },
+				func() error { return run(ctx, v.envd, command) },
+				func() error {
+					unix.Sync() // so that only memory is left to save
+					return b.samples.time(row, func() error { return step(v, ctx) })
+				},
+			)
+		})
+	}
 }
 
 // fork's floor is as many restores at once, with no capture.
-func (b *bare) fork(ctx context.Context) error {
-	return b.withVMs(b.Forks, func(vms []*bareVM) error {
-		var restores errgroup.Group
-		for _, v := range vms {
-			restores.Go(func() error { return v.restore(ctx) })
-		}
-		if err := restores.Wait(); err != nil {
-			return err
-		}
-		first := slices.MinFunc(vms, func(a, b *bareVM) int { return a.Born().Compare(b.Born()) })
-		b.samples.add(b.rowFork(), time.Since(first.Born()))
-		return nil
-	})
+func (b *bare) fork(count int) round {
+	return func(ctx context.Context) error {
+		return b.withVMs(count, func(vms []*bareVM) error {
+			var restores errgroup.Group
+			for _, v := range vms {
+				restores.Go(func() error { return v.restore(ctx) })
+			}
+			if err := restores.Wait(); err != nil {
+				return err
+			}
+			first := slices.MinFunc(vms, func(a, b *bareVM) int { return a.Timeline().Born.Compare(b.Timeline().Born) })
+			b.samples.add(rowFork(count), time.Since(first.Timeline().Born))
+			return nil
+		})
+	}
 }

@@ -3,9 +3,12 @@ package bench
 import (
 	"context"
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
+	"strings"
+	"time"
 
 	"agentenv/ebpf"
 	"agentenv/envd/api"
@@ -22,32 +25,30 @@ const firstUID = 0x7000_0000
 type bareVM struct {
 	vmm.VM // nil until restore
 	floor  *bare
+	site   vmm.Site
 	spec   vmm.Spec
 	slot   *ebpf.Slot
 	envd   e2b.Envd
 	diff   string
+	loaded time.Time
 }
 
-func (b *bare) prepare(index int, cleanup *undo.Stack) (_ *bareVM, err error) {
+func (b *bare) prepare(index int, disk string, cleanup *undo.Stack) (_ *bareVM, err error) {
 	name := fmt.Sprint("vm", index)
-	v := &bareVM{floor: b, spec: vmm.Spec{
-		Shape: b.Snapshot.Shape, UID: firstUID + index,
-		Dir: filepath.Join(b.staging, name), Disk: filepath.Join(b.Dir, name), Tools: b.tools, Memory: b.memory,
-	}}
-	cleanup.Push(func() error { return os.RemoveAll(v.spec.Dir) })
-	if err := os.Mkdir(v.spec.Dir, 0o700); err != nil {
+	v := &bareVM{
+		floor: b, site: vmm.Site{UID: firstUID + index, Dir: filepath.Join(b.staging, name)},
+		spec: vmm.Spec{Shape: b.Snapshot.Shape, Disk: disk, Tools: b.tools, Memory: b.memory},
+	}
+	cleanup.Push(func() error { return os.RemoveAll(v.site.Dir) })
+	if err := os.Mkdir(v.site.Dir, 0o700); err != nil {
 		return nil, err
 	}
-	cleanup.Push(func() error { return os.RemoveAll(v.spec.Disk) })
-	if err := copySparse(b.disk, v.spec.Disk); err != nil {
-		return nil, err
-	}
-	if v.slot, err = b.Network.Attach(v.spec.UID); err != nil {
+	if v.slot, err = b.Network.Attach(v.site.UID); err != nil {
 		return nil, err
 	}
 	cleanup.Push(v.slot.Close)
 	cleanup.Do(v.stop)
-	v.spec.Net = v.slot.Namespace()
+	v.site.Net = v.slot.Namespace()
 	v.envd = e2b.Envd{
 		HTTP: &http.Client{Transport: &http.Transport{}}, Token: ident.Secret(),
 		URL: fmt.Sprintf("http://%s:%d", v.slot.Addr(), api.Port),
@@ -58,13 +59,46 @@ func (b *bare) prepare(index int, cleanup *undo.Stack) (_ *bareVM, err error) {
 
 // restore returns when envd has answered.
 func (v *bareVM) restore(ctx context.Context) (err error) {
-	if v.VM, err = v.floor.Driver.Restore(ctx, v.spec, v.floor.saved); err != nil {
+	spare, err := v.floor.Driver.Prepare(ctx, v.site, v.floor.saved.Version, false)
+	if err != nil {
+		return err
+	}
+	if v.VM, err = spare.Restore(ctx, v.spec, v.floor.saved); err != nil {
+		return err
+	}
+	v.loaded = time.Now()
+	if err := v.slot.Ready(); err != nil {
+		return err
+	}
+	return v.envd.Health(ctx)
+}
+
+// boot returns when envd has mounted the disk.
+func (v *bareVM) boot(ctx context.Context) (err error) {
+	spare, err := v.floor.Driver.Prepare(ctx, v.site, v.floor.Driver.Version(), false)
+	if err != nil {
+		return err
+	}
+	if v.VM, err = spare.Boot(ctx, v.spec, v.floor.Kernel); err != nil {
 		return err
 	}
 	if err := v.slot.Ready(); err != nil {
 		return err
 	}
-	return v.envd.Health(ctx)
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
+	defer cancel()
+	// A connection's own retries come a second or more apart, which would add to the floor.
+	for {
+		dialer := net.Dialer{Timeout: 200 * time.Millisecond}
+		conn, err := dialer.DialContext(ctx, "tcp", strings.TrimPrefix(v.envd.URL, "http://"))
+		if err == nil {
+			defer conn.Close()
+			return v.envd.Control(ctx, api.RouteRoot, nil)
+		}
+		if err := sleep(ctx, 20*time.Millisecond); err != nil {
+			return v.Explain(err)
+		}
+	}
 }
 
 // init lets commands run. It is no part of any floor.

@@ -141,12 +141,13 @@ func (r *storageRun) attachUblk(ctx context.Context, data []byte, dir string, re
 		return "", err
 	}
 	empty := storage.Stack{Size: 4096}
-	attached, err := client.Attach(storage.AttachArgs{VM: "bench", Disk: disk, Tools: empty, Memory: empty})
+	attached, err := client.NewAttachment("bench", disk.Size)
 	if err != nil {
 		return "", err
 	}
 	release.Push(attached.Close)
-	return attached.Disk, nil
+	err = attached.Attach(storage.AttachArgs{Disk: disk, Tools: empty, Memory: empty})
+	return attached.Disk, err
 }
 
 // importStriped deals data out to layers at random, in pieces of 4 to 128 KiB.

@@ -1,8 +1,10 @@
 package bench
 
 import (
+	"cmp"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"runtime"
 	"slices"
@@ -41,6 +43,9 @@ type Row struct {
 	Aenv      *Timing `json:"aenv"`
 	Floor     *Timing `json:"floor,omitempty"`
 	Naive     *Timing `json:"naive,omitempty"`
+	Checks    []Check `json:"checks,omitempty"`
+	// Stages has the p50 of each stage of the call, in milliseconds.
+	Stages map[string]float64 `json:"stagesP50Ms,omitempty"`
 }
 
 // Timing sums up samples by nearest rank, so with under 100 of them P99 is the slowest.
@@ -70,12 +75,14 @@ func median(values []float64) float64 { return slices.Sorted(slices.Values(value
 func NewHost(cpu string, driver vmm.Driver, frontend string) Host {
 	var system unix.Utsname
 	_ = unix.Uname(&system) // fails only on a bad pointer
-	h := Host{CPU: cpu, CPUs: runtime.NumCPU(), Kernel: unix.ByteSliceToString(system.Release[:]), Emulated: strings.Contains(cpu, "QEMU TCG")}
+	h := Host{CPU: cpu, CPUs: runtime.NumCPU(), Kernel: unix.ByteSliceToString(system.Release[:]), Emulated: emulates(cpu)}
 	if driver != nil {
 		h.VMM, h.Disk, h.Emulated = driver.Name()+" "+driver.Version(), frontend, h.Emulated || driver.Name() == qemu.Name
 	}
 	return h
 }
+
+func emulates(cpu string) bool { return strings.Contains(cpu, "QEMU TCG") }
 
 func (h Host) print(w io.Writer, guest vmm.Shape) {
 	if h.VMM != "" {
@@ -87,19 +94,36 @@ func (h Host) print(w io.Writer, guest vmm.Shape) {
 	}
 }
 
-func newReport(cfg Config, ours, floor, naive samples) Report {
+func newReport(cfg Config, ours *served, floor *bare) Report {
 	r := Report{Guest: cfg.Snapshot.Shape, Load: cfg.Load, Host: NewHost(cfg.Snapshot.HostCPU, cfg.Driver, cfg.Frontend)}
-	for _, row := range []string{rowCreate, rowCommand, rowSnapshot, cfg.rowDirty(), rowPause, rowDurable, rowResume, cfg.rowFork()} {
-		r.Rows = append(r.Rows, Row{row, summarize(ours[row]), summarize(floor[row]), summarize(naive[row])})
+	for _, spec := range cfg.rows(r.Host) {
+		key := cmp.Or(spec.floor, spec.name)
+		row := Row{Operation: spec.name, Aenv: summarize(ours.samples[spec.name]), Floor: summarize(floor.samples[key]), Naive: summarize(floor.naive[key])}
+		if row.Aenv == nil && spec.name == cfg.rowBurst() && slices.Contains(cfg.Parts, PartBurst) {
+			row.Aenv = new(Timing) // every create failed
+		}
+		if row.Aenv == nil {
+			continue
+		}
+		for _, target := range spec.targets {
+			row.Checks = append(row.Checks, target(row))
+		}
+		if stages := ours.stages[spec.name]; spec.name != rowCommand && stages != nil {
+			row.Stages = map[string]float64{}
+			for name, spent := range stages {
+				row.Stages[name] = summarize(spent).P50
+			}
+		}
+		r.Rows = append(r.Rows, row)
 	}
 	return r
 }
 
-// Print writes the report as a table.
+// Print writes the report as tables.
 func (r Report) Print(w io.Writer) error {
 	r.Host.print(w, r.Guest)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "\nmilliseconds\tsamples\tp50\tp99\tfloor p50\tp50/floor\tnaive p50")
+	fmt.Fprintln(table, "\nmilliseconds\tsamples\tp50\tp99\tfloor p50\tp50/floor\tnaive p50\ttargets")
 	for _, row := range r.Rows {
 		floor, ratio, naive := "-", "-", "-"
 		if row.Floor != nil {
@@ -108,7 +132,27 @@ func (r Report) Print(w io.Writer) error {
 		if row.Naive != nil {
 			naive = fmt.Sprintf("%.1f", row.Naive.P50)
 		}
-		fmt.Fprintf(table, "%s\t%d\t%.1f\t%.1f\t%s\t%s\t%s\n", row.Operation, row.Aenv.Samples, row.Aenv.P50, row.Aenv.P99, floor, ratio, naive)
+		var checks []string
+		for _, c := range row.Checks {
+			checks = append(checks, c.String())
+		}
+		fmt.Fprintf(table, "%s\t%d\t%.1f\t%.1f\t%s\t%s\t%s\t%s\n", row.Operation, row.Aenv.Samples, row.Aenv.P50, row.Aenv.P99, floor, ratio, naive, strings.Join(checks, "; "))
+	}
+	fmt.Fprintln(table, "\nwhere the time goes\tp50 of each stage")
+	for _, row := range r.Rows {
+		if row.Stages != nil {
+			fmt.Fprintf(table, "%s\t%s\n", row.Operation, largestFirst(row.Stages))
+		}
 	}
 	return table.Flush()
+}
+
+func largestFirst(stages map[string]float64) string {
+	var parts []string
+	for _, name := range slices.SortedFunc(maps.Keys(stages), func(a, b string) int { return cmp.Compare(stages[b], stages[a]) }) {
+		if stages[name] >= 0.05 {
+			parts = append(parts, fmt.Sprintf("%s %.1f", name, stages[name]))
+		}
+	}
+	return strings.Join(parts, ", ")
 }

@@ -76,8 +76,8 @@ func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
 	r.MethodNotAllowed = serve(func(c *fasthttp.RequestCtx) error {
 		return fail(fasthttp.StatusMethodNotAllowed, "%.200s does not take %s", c.URI().PathOriginal(), c.Method())
 	})
-	for _, route := range slices.Concat(s.routes(), s.nodeRoutes(), s.speedRoutes()) {
-		r.Handle(route.method, route.path, serve(route.handle))
+	for _, route := range slices.Concat(s.routes(), s.nodeRoutes(), s.telemetryRoutes()) {
+		r.Handle(route.method, route.path, timed(route, serve(route.handle)))
 	}
 	return serve(func(c *fasthttp.RequestCtx) error {
 		if string(c.URI().PathOriginal()) == "/health" && c.IsGet() {

@@ -128,6 +128,13 @@ func (s *Stack) ReadAt(p []byte, off int64) (int, error) {
 	return readWithin(s.size, p, off, func(p []byte, off int64) error { return s.read(p, off, s.access) })
 }
 
+// ReadNear fills p, which must lie within the stack, unless that takes a request to a store.
+func (s *Stack) ReadNear(p []byte, off int64) error {
+	a := s.access
+	a.Reach = ReachDisk
+	return s.read(p, off, a)
+}
+
 // PassCached is as a Volume's.
 func (s *Stack) PassCached(buf []byte, off int64, give func(pieces [][]byte) error) bool {
 	return off >= 0 && int64(len(buf)) <= s.size-off && passCached(buf, func(a Access) bool { return s.read(buf, off, a) == nil }, give)

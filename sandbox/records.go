@@ -3,12 +3,14 @@ package sandbox
 import (
 	"encoding/json"
 	"fmt"
+	"sync"
 	"time"
 
 	"go.etcd.io/bbolt"
 
 	"agentenv/internal/format"
 	"agentenv/internal/ident"
+	"agentenv/internal/stage"
 )
 
 // recordVersion is the newest record format that this build reads, and the one it writes.
@@ -26,6 +28,9 @@ type Records struct {
 	db    *bbolt.DB
 	node  string
 	token string
+
+	mu   sync.Mutex
+	next *batch // that can still be joined
 }
 
 type storedRecord struct {
@@ -78,22 +83,73 @@ func (r *Records) Close() error { return r.db.Close() }
 
 // put stores records, all or none.
 func (r *Records) put(records ...Record) error {
-	return r.db.Update(func(tx *bbolt.Tx) error {
-		for _, record := range records {
-			data, err := json.Marshal(storedRecord{recordVersion, record})
-			if err == nil {
-				err = tx.Bucket(sandboxBucket).Put([]byte(record.ID), data)
-			}
-			if err != nil {
-				return err
-			}
+	var writes []write
+	for _, record := range records {
+		data, err := json.Marshal(storedRecord{recordVersion, record})
+		if err != nil {
+			return err
 		}
-		return nil
-	})
+		writes = append(writes, write{record.ID, data})
+	}
+	return r.commit(writes...)
 }
 
-func (r *Records) delete(id string) error {
-	return r.db.Update(func(tx *bbolt.Tx) error { return tx.Bucket(sandboxBucket).Delete([]byte(id)) })
+func (r *Records) delete(id string) error { return r.commit(write{id: id}) }
+
+// write is a sandbox's new record, or with no data its deletion.
+type write struct {
+	id   string
+	data []byte
+}
+
+// batch is the writes that share one sync.
+type batch struct {
+	writes []write
+	done   chan struct{}
+	err    error
+}
+
+// commit gathers the writes that come during one sync into the next. bbolt's own Batch would make a lone write wait.
+func (r *Records) commit(writes ...write) error {
+	defer stage.Time("record", "sync")()
+	r.mu.Lock()
+	b, leader := r.next, r.next == nil
+	if leader {
+		b = &batch{done: make(chan struct{})}
+		r.next = b
+	}
+	b.writes = append(b.writes, writes...)
+	r.mu.Unlock()
+	if !leader {
+		<-b.done
+		return b.err
+	}
+	defer close(b.done)
+	closeBatch := sync.OnceFunc(func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.next = nil
+	})
+	defer closeBatch() // if the transaction never began
+	b.err = r.db.Update(func(tx *bbolt.Tx) error {
+		closeBatch()
+		return b.apply(tx.Bucket(sandboxBucket))
+	})
+	return b.err
+}
+
+func (b *batch) apply(bucket *bbolt.Bucket) (err error) {
+	for _, w := range b.writes {
+		if w.data == nil {
+			err = bucket.Delete([]byte(w.id))
+		} else {
+			err = bucket.Put([]byte(w.id), w.data)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (r *Records) all() (records []Record, err error) {

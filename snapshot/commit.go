@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"agentenv/internal/fsutil"
+	"agentenv/internal/stage"
 	"agentenv/repo"
 	"agentenv/storage"
 )
@@ -53,8 +54,12 @@ func (s *Store) awaitDeletions(deleted []chan struct{}) {
 // startCommit takes over a hold on snap.
 func (s *Store) startCommit(snap *Snapshot, after ...chan struct{}) {
 	s.committing.Go(func() {
+		clock := stage.Start("commit")
 		s.awaitDeletions(after)
+		clock.Lap("queue")
 		err := s.commitUntilDone(snap)
+		clock.Lap("store")
+		clock.Stop()
 		snap.Durability.err = err
 		close(snap.Durability.settled)
 		if err == nil || errors.Is(err, ErrLost) { // otherwise it stays staged for the next start

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"agentenv/internal/format"
+	"agentenv/internal/stage"
 	"agentenv/repo"
 )
 
@@ -216,6 +217,7 @@ func (s *Shelf[T]) keep(snap *Snapshot) {
 // Update stores what change makes of a key's record, and calls it again if another
 // node was quicker. The only snapshot that it may newly name is adding, which may be nil.
 func (s *Shelf[T]) Update(key string, adding *Snapshot, change func(*T) error) (record T, err error) {
+	defer stage.Time("name", "sync")()
 	defer s.lock(key)()
 	for {
 		old, version, err := s.load(key)
@@ -296,13 +298,21 @@ func (s *Store) publish(snap *Snapshot) {
 // unname has a snapshot that lost a name collected, as soon as nothing uses it.
 func (s *Store) unname(id string) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if snap := s.snapshots[id]; snap != nil {
+	snap := s.snapshots[id]
+	if snap != nil {
 		s.pins.doubt(true, snap.units()...)
 		snap.stopLingeringLocked()
 	}
 	signal(s.garbage)
+	s.mu.Unlock()
+	if snap != nil && s.onUnname != nil {
+		s.onUnname(snap.Manifest)
+	}
 }
+
+// OnUnname has do called whenever this node takes a name from a snapshot that it holds.
+// It must come before any such change.
+func (s *Store) OnUnname(do func(Manifest)) { s.onUnname = do }
 
 // Supersede is Succeed for a name, whose old pointer is all that this node may know of it.
 func (s *Snapshot) Supersede(old Pointer) (Pointer, error) {

@@ -54,6 +54,7 @@ type Store struct {
 	announced atomic.Pointer[time.Time]
 	pins      *pins
 	swept     atomic.Bool
+	onUnname  func(Manifest)
 
 	ctx        context.Context // ends when commits should stop retrying, and upkeep stop
 	stop       context.CancelFunc

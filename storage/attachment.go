@@ -9,13 +9,13 @@ import (
 
 	"agentenv/internal/undo"
 	"agentenv/layer"
-	"agentenv/ublk"
 )
 
 // attachment is what the storage process holds for one VM.
 type attachment struct {
 	layers     *layerTable
 	paths      Paths
+	memory     *view
 	memorySize int64
 	volume     *layer.Volume
 	abort      func() error // fails the disk's I/O from now on
@@ -34,7 +34,7 @@ func (s *service) attach(args AttachArgs) (_ *attachment, err error) {
 		return nil, err
 	}
 	memory, tools, disk := views[0], views[1], views[2]
-	a.paths.Memory, a.paths.Tools = memory.path, tools.path
+	a.memory, a.paths.Memory, a.paths.Tools = memory, memory.path, tools.path
 	a.undo.Do(func() {
 		for _, e := range a.cuts {
 			e.owner.Store(nil)
@@ -47,16 +47,17 @@ func (s *service) attach(args AttachArgs) (_ *attachment, err error) {
 	}
 	a.undo.Push(a.volume.Close)
 	if s.ublk != nil {
-		return a, s.serveUblk(a)
+		return a, s.serveUblk(a, args.VM)
 	}
 	return a, s.serveFUSE(a, "disk-"+args.VM)
 }
 
-func (s *service) serveUblk(a *attachment) error {
-	dev, err := s.ublk.Add(a.volume)
-	if err != nil {
-		return err
+func (s *service) serveUblk(a *attachment, vm string) error {
+	dev := s.takeDevice(vm)
+	if dev == nil {
+		return fmt.Errorf("VM %s has no device", vm)
 	}
+	dev.backend.volume.Store(a.volume)
 	a.undo.Push(dev.Close)
 	a.paths.Disk, a.paths.DiskIsDevice = dev.Path(), true
 	a.abort = func() error { dev.Abort(); a.volume.Abort(); return nil }
@@ -150,5 +151,3 @@ func (a *attachment) close() error {
 	a.broken = errors.New("the disk is closed")
 	return a.undo.Run()
 }
-
-var _ ublk.CachedReader = (*layer.Volume)(nil)

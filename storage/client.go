@@ -7,6 +7,7 @@ import (
 	"net/rpc"
 	"os"
 	"path/filepath"
+	"time"
 
 	"agentenv/internal/undo"
 	"agentenv/repo"
@@ -100,9 +101,10 @@ type Attachment struct {
 	undo     undo.Stack
 }
 
-// Attach makes what a VM needs.
-func (c *Client) Attach(args AttachArgs) (_ *Attachment, err error) {
-	a := &Attachment{client: c, vm: args.VM, Dir: filepath.Join(c.dirs.vms(), args.VM)}
+// NewAttachment makes what a VM can have before its layers are known: its
+// directory and, with ublk, a device of size bytes.
+func (c *Client) NewAttachment(vm string, size int64) (_ *Attachment, err error) {
+	a := &Attachment{client: c, vm: vm, Dir: filepath.Join(c.dirs.vms(), vm)}
 	defer a.undo.OnError(&err)
 	if err := os.Mkdir(a.Dir, 0o700); err != nil {
 		return nil, err
@@ -111,19 +113,49 @@ func (c *Client) Attach(args AttachArgs) (_ *Attachment, err error) {
 		defer c.space.wake(0)
 		return os.RemoveAll(a.Dir)
 	})
-	if err := c.call("Attach", args, &a.Paths); err != nil {
+	a.undo.Push(func() error { return c.call("Detach", vm, &Empty{}) })
+	if c.status.Frontend != FrontendUblk {
+		return a, nil
+	}
+	var path string
+	if err := c.call("AddDevice", DeviceArgs{vm, size}, &path); err != nil {
 		return nil, err
 	}
-	a.undo.Push(func() error { return c.call("Detach", args.VM, &Empty{}) })
-	if a.DiskIsDevice {
-		// A descriptor hears only of the writeback errors that follow its opening.
-		if a.device, err = os.Open(a.Disk); err != nil {
-			return nil, err
-		}
-		a.undo.Push(a.device.Close)
+	// A descriptor hears only of the writeback errors that follow its opening.
+	if a.device, err = os.Open(path); err != nil {
+		return nil, err
 	}
+	a.undo.Push(a.device.Close)
 	return a, nil
 }
+
+// Attach gives the VM its layers. After an error the attachment is good only for Close.
+func (a *Attachment) Attach(args AttachArgs) error {
+	args.VM = a.vm
+	return a.client.call("Attach", args, &a.Paths)
+}
+
+// Fill caches the pages that a guest needs as it wakes, if its memory is a new file.
+func (a *Attachment) Fill(memory Stack) error { return a.client.fill(a.Memory, memory) }
+
+func (c *Client) fill(path string, memory Stack) error {
+	if _, err := os.Stat(path); err != nil { // the kernel takes pages only for a file that it knows
+		return err
+	}
+	return c.call("Fill", memory, &Empty{})
+}
+
+// Expect does ahead what it can for an Attach that is likely to come within a time.
+func (c *Client) Expect(args AttachArgs, within time.Duration) error {
+	var path string
+	if err := c.call("Expect", ExpectArgs{args, within}, &path); err != nil || path == "" {
+		return err
+	}
+	return c.fill(path, args.Memory)
+}
+
+// ExpectNone undoes every Expect.
+func (c *Client) ExpectNone() error { return c.call("ExpectNone", Empty{}, &Empty{}) }
 
 // ErrDiskFailed means that a disk lacks a write, so that no capture of its VM can be whole.
 var ErrDiskFailed = errors.New("a write to its disk has failed, so it can no longer be captured")

@@ -61,7 +61,15 @@ func (t *viewTable) startPrefetcher(s Stack, progress *atomic.Int64) *prefetcher
 	}
 	ctx, cancel := context.WithCancel(t.layers.ctx)
 	done := make(chan struct{})
-	p.stop = func() { cancel(); <-done }
+	record := p.record
+	if record != nil {
+		t.tracing.Store(p.top().Name, record)
+	}
+	p.stop = func() {
+		t.tracing.CompareAndDelete(p.top().Name, record)
+		cancel()
+		<-done
+	}
 	t.prefetching.Go(func() {
 		defer close(done)
 		p.run(ctx)

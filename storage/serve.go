@@ -69,7 +69,7 @@ func newService(cfg Config, registries Registries, teardown *undo.Stack) (*servi
 	if err != nil {
 		return nil, err
 	}
-	s := &service{dirs: dirs, vms: map[string]*attachment{}}
+	s := &service{dirs: dirs, vms: map[string]*attachment{}, devices: map[string]*device{}}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	cfg.Cache.Dir = cmp.Or(cfg.Cache.Dir, dirs.Cache())
 	packed := &packedLayers{repo: store, registries: registries, cache: cache.New(cfg.Cache)}

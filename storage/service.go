@@ -22,8 +22,9 @@ type service struct {
 	layers *layerTable
 	views  *viewTable
 
-	mu  sync.Mutex
-	vms map[string]*attachment
+	mu      sync.Mutex
+	vms     map[string]*attachment
+	devices map[string]*device // those that have no disk yet
 }
 
 func (s *service) Status(_ Empty, reply *Status) error {
@@ -82,6 +83,9 @@ func (s *service) Abort(vm string, _ *Empty) error {
 }
 
 func (s *service) Detach(vm string, _ *Empty) error {
+	if d := s.takeDevice(vm); d != nil {
+		return d.Close()
+	}
 	s.mu.Lock()
 	a := s.vms[vm]
 	delete(s.vms, vm)

@@ -101,7 +101,7 @@ type Source struct {
 
 // AttachArgs asks for what one VM needs.
 type AttachArgs struct {
-	VM                  string
+	VM                  string // the client fills it in
 	Disk, Tools, Memory Stack
 	// Quota bounds the bytes that the VM may write between captures.
 	Quota int64

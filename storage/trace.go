@@ -117,6 +117,12 @@ func (r *recorder) see(read layer.Range) {
 	}
 }
 
+func (r *recorder) soFar() trace {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return trace{traceVersion, slices.Clone(r.runs)}
+}
+
 // improve returns what has been recorded, if old lacks enough of it to be worth replacing.
 // A start that was cut short has little that old lacks, and so leaves it alone.
 func (r *recorder) improve(old trace) (_ trace, better bool) {

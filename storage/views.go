@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -30,10 +31,15 @@ type view struct {
 	layers []Layer
 	refs   int  // guarded by viewTable.mu
 	keep   bool // likewise
+	// expected, likewise, keeps it open for a restore that is likely to come.
+	expected *time.Timer
+	filled   atomic.Bool
 
 	open  sync.Once
 	err   error
 	stack *layer.Stack
+	top   layer.Layer
+	built atomic.Bool
 	path  string      // of the exported file
 	ahead *prefetcher // may be nil
 	undo  undo.Stack
@@ -56,6 +62,9 @@ type viewTable struct {
 	fs     *pagecache.FS
 	// prefetching ends with the layers' context.
 	prefetching sync.WaitGroup
+	// tracing has the recorders of traced views, by their top layer.
+	tracing  sync.Map
+	expected atomic.Int64 // how many views are
 
 	mu    sync.Mutex
 	views map[viewKey]*view
@@ -88,24 +97,42 @@ func (t *viewTable) acquire(s Stack, export, keep bool, progress *atomic.Int64) 
 	if v == nil {
 		v = &view{key: key, layers: s.Layers}
 		t.views[key] = v
-	} else if v.refs == 0 {
-		t.idle = slices.DeleteFunc(t.idle, func(idle *view) bool { return idle == v })
-		if v.ahead != nil {
-			v.ahead.enter()
-		}
 	}
-	v.refs++
+	t.unexpectLocked(v)
+	t.holdLocked(v)
 	v.keep = v.keep || keep
 	t.mu.Unlock()
 
 	v.open.Do(func() {
 		v.ahead = t.startPrefetcher(s, progress)
 		v.err = t.build(v, s.Size, export)
+		v.built.Store(v.err == nil)
 	})
 	if v.err != nil {
 		return nil, errors.Join(v.err, t.release(v))
 	}
 	return v, nil
+}
+
+func (t *viewTable) holdLocked(v *view) {
+	if v.refs++; v.refs == 1 && v.built.Load() {
+		t.idle = slices.DeleteFunc(t.idle, func(idle *view) bool { return idle == v })
+		if v.ahead != nil {
+			v.ahead.enter()
+		}
+	}
+}
+
+// share holds a view that is open already, and returns nil for any other.
+func (t *viewTable) share(key viewKey) *view {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	v := t.views[key]
+	if v == nil || !v.built.Load() {
+		return nil
+	}
+	t.holdLocked(v)
+	return v
 }
 
 func (t *viewTable) build(v *view, size int64, export bool) error {
@@ -126,7 +153,9 @@ func (t *viewTable) build(v *view, size int64, export bool) error {
 	if err := opening.Wait(); err != nil {
 		return err
 	}
-	v.stack = layer.NewStack(size, layers...)
+	if v.stack = layer.NewStack(size, layers...); len(layers) > 0 {
+		v.top = layers[len(layers)-1]
+	}
 	if v.ahead != nil {
 		v.ahead.opened(v.stack)
 	}
@@ -147,42 +176,51 @@ func (t *viewTable) build(v *view, size int64, export bool) error {
 }
 
 func (t *viewTable) release(v *view) error {
-	t.mu.Lock()
-	if v.refs--; v.refs == 0 {
-		t.idle = append(t.idle, v)
-		if v.ahead != nil {
-			v.ahead.leave()
+	return t.closeAfter(func() {
+		if v.refs--; v.refs == 0 {
+			t.idle = append(t.idle, v)
+			if v.ahead != nil {
+				v.ahead.leave()
+			}
 		}
-	}
-	excess := len(t.idle) - maxIdleViews
-	closing := t.evictLocked(func(idle *view) bool {
-		excess--
-		return excess >= 0 || !idle.keep || idle.err != nil
 	})
-	t.mu.Unlock()
-	return closing.Run()
 }
 
 // forget stops keeping the views that use a layer.
 func (t *viewTable) forget(name string) error {
-	t.mu.Lock()
-	for _, v := range t.views {
-		v.keep = v.keep && !slices.ContainsFunc(v.layers, func(l Layer) bool { return l.Name == name })
-	}
-	closing := t.evictLocked(func(idle *view) bool { return !idle.keep })
-	t.mu.Unlock()
-	return closing.Run()
+	return t.closeAfter(func() {
+		for _, v := range t.views {
+			if slices.ContainsFunc(v.layers, func(l Layer) bool { return l.Name == name }) {
+				v.keep = false
+				t.unexpectLocked(v)
+			}
+		}
+	})
 }
 
-// evictLocked takes idle views out of the table, for the caller to close.
-func (t *viewTable) evictLocked(evict func(*view) bool) (closing undo.Stack) {
-	t.idle = slices.DeleteFunc(t.idle, func(v *view) bool {
-		if !evict(v) {
-			return false
+// closeAfter makes a change under the table's lock, and then closes the idle views that are not to be kept.
+func (t *viewTable) closeAfter(change func()) error {
+	var closing undo.Stack
+	t.mu.Lock()
+	change()
+	kept := 0
+	for _, v := range t.idle {
+		if v.keep {
+			kept++
 		}
-		delete(t.views, v.key)
-		closing.Push(v.undo.Run)
-		return true
+	}
+	t.idle = slices.DeleteFunc(t.idle, func(v *view) bool {
+		stays := v.expected != nil
+		if v.keep {
+			stays = stays || kept <= maxIdleViews && v.err == nil
+			kept--
+		}
+		if !stays {
+			delete(t.views, v.key)
+			closing.Push(v.undo.Run)
+		}
+		return !stays
 	})
-	return closing
+	t.mu.Unlock()
+	return closing.Run()
 }

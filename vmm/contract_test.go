@@ -103,7 +103,7 @@ func overlay(t *testing.T, paths ...string) string {
 	return out.Name()
 }
 
-func (r *rig) start(t *testing.T, from image, launch func(vmm.Spec) (vmm.VM, error)) (*guestVM, error) {
+func (r *rig) start(t *testing.T, from image, version string, launch func(vmm.Spare, vmm.Spec) (vmm.VM, error)) (*guestVM, error) {
 	r.uid++
 	slot, err := r.network.Attach(r.uid)
 	must(t, err)
@@ -112,13 +112,18 @@ func (r *rig) start(t *testing.T, from image, launch func(vmm.Spec) (vmm.VM, err
 	t.Cleanup(func() { must(t, errors.Join(slot.Close(), os.RemoveAll(dir))) })
 	g := &guestVM{
 		t: t, base: from.memory,
-		spec: vmm.Spec{Shape: shape, UID: r.uid, Net: slot.Namespace(), Dir: dir, Disk: overlay(t, from.disk), Tools: r.assets.Tools, Memory: from.memory},
+		spec: vmm.Spec{Shape: shape, Disk: overlay(t, from.disk), Tools: r.assets.Tools, Memory: from.memory},
 		envd: e2b.Envd{
 			HTTP: &http.Client{Transport: &http.Transport{DisableKeepAlives: true}},
 			URL:  fmt.Sprintf("http://%s:%d", slot.Addr(), api.Port), Token: ident.Secret(),
 		},
 	}
-	if g.VM, err = launch(g.spec); err != nil {
+	// Every other VMM is started early.
+	spare, err := r.driver.Prepare(t.Context(), vmm.Site{UID: r.uid, Net: slot.Namespace(), Dir: dir}, version, r.uid%2 == 0)
+	if err != nil {
+		return nil, err
+	}
+	if g.VM, err = launch(spare, g.spec); err != nil {
 		return nil, err
 	}
 	t.Cleanup(g.stop)
@@ -134,8 +139,8 @@ func (r *rig) start(t *testing.T, from image, launch func(vmm.Spec) (vmm.VM, err
 func (r *rig) boot(t *testing.T) *guestVM {
 	zeros := overlay(t)
 	must(t, os.Truncate(zeros, shape.MemoryBytes()))
-	g, err := r.start(t, image{memory: zeros, disk: r.assets.Base}, func(spec vmm.Spec) (vmm.VM, error) {
-		return r.driver.Boot(t.Context(), spec, vmm.Kernel{Image: r.assets.Kernel, Initramfs: r.assets.Initramfs})
+	g, err := r.start(t, image{memory: zeros, disk: r.assets.Base}, r.driver.Version(), func(spare vmm.Spare, spec vmm.Spec) (vmm.VM, error) {
+		return spare.Boot(t.Context(), spec, vmm.Kernel{Image: r.assets.Kernel, Initramfs: r.assets.Initramfs})
 	})
 	must(t, err)
 	must(t, g.envd.Control(t.Context(), api.RouteRoot, nil))
@@ -144,7 +149,9 @@ func (r *rig) boot(t *testing.T) *guestVM {
 }
 
 func (r *rig) tryRestore(t *testing.T, from image) (*guestVM, error) {
-	return r.start(t, from, func(spec vmm.Spec) (vmm.VM, error) { return r.driver.Restore(t.Context(), spec, from.Saved) })
+	return r.start(t, from, from.Version, func(spare vmm.Spare, spec vmm.Spec) (vmm.VM, error) {
+		return spare.Restore(t.Context(), spec, from.Saved)
+	})
 }
 
 func (r *rig) restore(t *testing.T, from image) *guestVM {

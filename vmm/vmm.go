@@ -27,19 +27,23 @@ const (
 // MemoryBytes is the size of the guest's memory and of its memory file.
 func (s Shape) MemoryBytes() int64 { return int64(s.MemoryMB) << 20 }
 
-// Spec is what the host gives one VM. Paths are the host's; the VMM sees them
-// under fixed names, because names are baked into saved state.
-type Spec struct {
-	Shape
-	UID    int      // runs the VMM, and no other process
-	Net    *os.File // network namespace that holds Tap
-	Dir    string   // empty directory on a tmpfs without huge pages, for the VM's own files
-	Disk   string   // writable file or block device
-	Tools  string   // read-only drive
-	Memory string   // the guest's memory, mapped privately; all zeros for a boot
+// Site is what a VM has before it is known what it will run. Paths are the
+// host's; the VMM sees them under fixed names, because names are baked into saved state.
+type Site struct {
+	UID int      // runs the VMM, and no other process
+	Net *os.File // network namespace that holds Tap
+	Dir string   // empty directory on a tmpfs without huge pages, for the VM's own files
 }
 
-// Tap is the name of the guest's link in Spec.Net.
+// Spec is the rest of what the host gives one VM.
+type Spec struct {
+	Shape
+	Disk   string // writable file or block device
+	Tools  string // read-only drive
+	Memory string // the guest's memory, mapped privately; all zeros for a boot
+}
+
+// Tap is the name of the guest's link in Site.Net.
 const Tap = "tap0"
 
 // Saved is the VMM's part of a snapshot.
@@ -61,7 +65,7 @@ const (
 // Diff is a frozen VM, less the memory that it has not changed.
 type Diff struct {
 	Saved
-	// Path is a sparse file in Spec.Dir, as long as the guest's memory, whose
+	// Path is a sparse file in Site.Dir, as long as the guest's memory, whose
 	// data is the changed pages. The caller takes it by moving it away. If it is
 	// left, its pages are part of the next Diff, so a failed capture loses none.
 	Path string
@@ -71,11 +75,26 @@ type Diff struct {
 // Driver starts VMs on one VMM.
 type Driver interface {
 	Name() string
-	// Version is that of the VMM that Boot uses.
+	// Version is that of the VMM that boots guests.
 	Version() string
+	// Prepare makes a jail for a release of the VMM. With early it also starts the
+	// VMM's process, if the VMM can wait to be told what to run.
+	Prepare(ctx context.Context, site Site, version string, early bool) (Spare, error)
+}
+
+// Spare is a VMM that has no guest yet. One of its methods is called, once.
+type Spare interface {
 	Boot(ctx context.Context, spec Spec, kernel Kernel) (VM, error)
-	// Restore returns a running VM.
+	// Restore returns a running VM. The state must be of the release that was prepared.
 	Restore(ctx context.Context, spec Spec, saved Saved) (VM, error)
+	// Discard returns once nothing of it is left.
+	Discard()
+}
+
+// Timeline is when the steps of a VM's start began.
+type Timeline struct {
+	Born    time.Time // its process, the jail being ready
+	Loading time.Time // the call that gave it its guest
 }
 
 // VM is a running guest.
@@ -94,8 +113,7 @@ type VM interface {
 
 	// PID is the VMM's process id on the host.
 	PID() int
-	// Born is when the VMM's process was started, its jail being ready.
-	Born() time.Time
+	Timeline() Timeline
 	// Kill ends the VMM without waiting for it.
 	Kill()
 	// Done is closed once the VMM has exited and holds nothing open.

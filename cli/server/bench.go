@@ -28,8 +28,12 @@ func benchCommand(s *settings) *cobra.Command {
 	var load bench.Load
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.Flags().IntVar(&load.Rounds, "rounds", 20, "samples of each quick operation; slow ones get a quarter as many")
-	cmd.Flags().IntVar(&load.Forks, "forks", 16, "children of each fork")
-	cmd.Flags().IntVar(&load.DirtyMB, "dirty-mb", 256, "memory, in MiB, that a guest changes before a dirty snapshot")
+	cmd.Flags().StringSliceVar(&load.Parts, "parts", bench.Parts, "`names` of the parts to run")
+	cmd.Flags().IntSliceVar(&load.Forks, "forks", []int{16, 100}, "`counts` of children to fork")
+	cmd.Flags().IntVar(&load.WriteMB, "write-mb", 1024, "what a guest writes to its disk, in MiB, before a snapshot of it writing")
+	cmd.Flags().IntVar(&load.Series, "series", 300, "creates in a row")
+	cmd.Flags().IntVar(&load.Burst, "burst", 200, "creates at once")
+	cmd.Flags().IntVar(&load.DirtyMB, "dirty-mb", 256, "memory, in MiB, that a guest changes before a dirty capture")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if err := load.Check(s.base); err != nil {
 			return err
@@ -97,8 +101,8 @@ func runBench(cmd *cobra.Command, s settings, load bench.Load) (_ bench.Report, 
 	}
 	defer base.Release()
 	return bench.Run(cmd.Context(), bench.Config{
-		Load: load, Client: n.client(), Template: template.Base, Quiesce: n.runtime.Wait,
-		Snapshot: base, Repo: n.storage.Repo(), Driver: n.driver, Network: n.links,
+		Load: load, Client: n.client(), Template: template.Base, Pools: n.runtime,
+		Snapshot: base, Repo: n.storage.Repo(), Driver: n.driver, Kernel: n.runtime.Guest().Kernel, Network: n.links,
 		Frontend: n.storage.Status().Frontend, Dir: filepath.Join(s.home, "floor"), Progress: cmd.ErrOrStderr(),
 	})
 }

@@ -205,8 +205,8 @@ func (n *node) openState(context.Context) (err error) {
 		return err
 	}
 	n.teardown.Push(n.snapshots.Close)
-	n.runtime, n.templates = machine.New(n.storage, n.links, n.snapshots, n.drivers()...), template.New(n.snapshots)
-	n.teardown.Do(n.runtime.Wait)
+	n.runtime, n.templates = machine.New(n.storage, n.links, n.snapshots, n.pools, n.drivers()...), template.New(n.snapshots)
+	n.teardown.Do(n.runtime.Close)
 	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime); err != nil {
 		return err
 	}

@@ -24,6 +24,7 @@ import (
 	"agentenv/image"
 	"agentenv/internal/text"
 	"agentenv/repo/cache"
+	"agentenv/sandbox/machine"
 	"agentenv/storage"
 	"agentenv/vmm"
 )
@@ -46,6 +47,7 @@ type settings struct {
 	network                netip.Prefix
 	dns                    []string
 	logLevel               slog.Level
+	pools                  machine.Pools
 	repository             repoSettings
 	reclaim                reclaimSettings
 	admission              admissionSettings
@@ -69,6 +71,9 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.DurationVar(&s.retention, "paused-retention", 0, "`time` after which a paused sandbox whose create did not say is deleted (default never)")
 	f.IntVar(&s.base.CPUs, "base-cpus", 2, "CPUs of the base template")
 	f.IntVar(&s.base.MemoryMB, "base-memory-mb", 1024, "memory of the base template, in MiB")
+	f.IntVar(&s.pools.Warm, "pool-warm", 32, "most guests to keep restored for templates and images in demand")
+	f.IntVar(&s.pools.Spare, "pool-spare", 32, "most sets of a network, a device and a VMM to keep ready for any start")
+	f.DurationVar(&s.pools.Idle, "pool-idle", 2*time.Minute, "`time` after which what waits unused in a pool is given up")
 	f.IntVar(&s.stagingMB, "staging-mb", 0, "most memory, in MiB, for captures that are not yet durable (default half of the host's)")
 	f.StringVar(&s.cacheDir, "cache-dir", "", "`directory` of this server's cache of layers, which may be deleted at any time (default HOME/cache)")
 	f.IntVar(&s.cacheMB, "cache-mb", 0, "most disk, in MiB, for that cache (default a tenth of its filesystem, up to 64 GiB)")
@@ -156,6 +161,8 @@ func flagText(value any) string {
 	return strings.Join(items, ",")
 }
 
+const maxPool = 4096
+
 var validDomain = regexp.MustCompile(`^[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?(:[0-9]{1,5})?$`)
 
 func (s *settings) check() error {
@@ -197,6 +204,10 @@ func (s *settings) check() error {
 		return fmt.Errorf("paused-retention must be 0 or more whole seconds, not %v", s.retention)
 	case s.gcInterval != 0 && s.gcInterval < time.Second:
 		return fmt.Errorf("gc-interval must be 0 or at least 1s, not %v", s.gcInterval)
+	case min(s.pools.Warm, s.pools.Spare) < 0 || max(s.pools.Warm, s.pools.Spare) > maxPool:
+		return fmt.Errorf("pool-warm and pool-spare must be from 0 to %d, not %d and %d", maxPool, s.pools.Warm, s.pools.Spare)
+	case s.pools.Idle < 100*time.Millisecond:
+		return fmt.Errorf("pool-idle must be at least 100ms, not %v", s.pools.Idle)
 	case s.stagingMB != 0 && (s.stagingMB < 256 || s.stagingMB > 1<<30):
 		return fmt.Errorf("staging-mb must be from 256 to %d, not %d", 1<<30, s.stagingMB)
 	case s.cacheMB < 0 || s.cacheMB > cache.MaxLimit>>20:

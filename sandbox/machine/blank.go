@@ -106,7 +106,7 @@ func (r *Runtime) makeBlank(ctx context.Context, shape vmm.Shape) (*snapshot.Sna
 		Shape: shape, VMM: g.Driver.Name(), Guest: g.KernelID, Envd: api.Version, HostCPU: g.HostCPU,
 		Tools: tools.Disk, ToolsBytes: int64(tools.DiskMB) << 20,
 	}, tools)
-	if err := m.start(false, func(d vmm.Driver, spec vmm.Spec) (vmm.VM, error) { return d.Boot(ctx, spec, g.Kernel) }); err != nil {
+	if err := m.boot(ctx, g); err != nil {
 		return nil, err
 	}
 	defer m.Stop()

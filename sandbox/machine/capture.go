@@ -9,6 +9,7 @@ import (
 
 	"agentenv/envd/api"
 	"agentenv/internal/ident"
+	"agentenv/internal/stage"
 	"agentenv/snapshot"
 	"agentenv/vmm"
 )
@@ -43,6 +44,8 @@ func (m *Machine) CaptureTemplate(ctx context.Context) (*snapshot.Snapshot, erro
 }
 
 func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snapshot.Snapshot, error) {
+	clock := stage.Start("capture")
+	defer clock.Stop()
 	m.busy.Lock()
 	defer m.busy.Unlock()
 	release, err := m.rt.storage.Reserve(ctx, m.current.MemoryBytes()+stateAllowance)
@@ -50,16 +53,19 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 		return nil, err
 	}
 	defer release()
+	clock.Lap("queue")
 	if err := m.disk.Prepare(); err != nil {
 		return nil, err
 	}
+	clock.Lap("writeback")
 
-	next, state, err := m.freezeAndCut()
+	next, state, err := m.freezeAndCut(clock)
 	if err != nil {
 		return nil, errors.Join(err, m.Thaw())
 	}
 	if after == CarryOn {
 		err = m.Thaw()
+		clock.Lap(stage.VMM)
 	}
 	// From the cut on, the machine's next capture needs these layers whatever else fails.
 	next.Synced = synced
@@ -68,6 +74,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 		add = m.rt.snapshots.AddLast
 	}
 	snap, stageErr := add(next, state)
+	clock.Lap("manifest")
 	m.latest.Release()
 	m.latest, m.current = snap, snap.Manifest
 	if stageErr != nil && after == StayFrozen {
@@ -80,7 +87,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 }
 
 // freezeAndCut is all that happens while the guest is frozen.
-func (m *Machine) freezeAndCut() (next snapshot.Manifest, state []byte, err error) {
+func (m *Machine) freezeAndCut(clock *stage.Clock) (next snapshot.Manifest, state []byte, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), captureTimeout)
 	defer cancel()
 	m.frozenAt = time.Now()
@@ -91,6 +98,8 @@ func (m *Machine) freezeAndCut() (next snapshot.Manifest, state []byte, err erro
 	if err != nil {
 		return next, nil, err
 	}
+	clock.Lap(stage.VMM)
+	defer clock.Lap("cut")
 	id := ident.New()
 	memoryLayer, diskLayer := id+".memory", id+".disk"
 	diskChanged, err := m.disk.Capture(diff.Path, memoryLayer, diskLayer)

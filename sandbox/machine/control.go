@@ -77,15 +77,24 @@ func (m *Machine) setClock(ctx context.Context) (err error) {
 
 // control calls one of envd's control routes, waiting for envd to listen if need
 // be. body, which may be nil, is called at the last moment.
-func (m *Machine) control(ctx context.Context, route string, body func() any) error {
+func (m *Machine) control(ctx context.Context, route string, body func() any) (err error) {
 	ctx, cancel := m.WhileAlive(ctx)
 	defer cancel()
-	conn, err := m.awaitEnvd(ctx)
-	if err != nil {
-		return err
+	conn := m.conns.takeIdle()
+	if conn == nil {
+		if conn, err = m.awaitEnvd(ctx); err != nil {
+			return err
+		}
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	defer func() {
+		// A new connection costs a guest more than a request does, and the user's first is about to come.
+		if conn.reusable = stop() && err == nil; conn.reusable {
+			conn.Recycle()
+		} else {
+			conn.Close()
+		}
+	}()
 	var payload []byte
 	if body != nil {
 		if payload, err = json.Marshal(body()); err != nil {

@@ -2,14 +2,12 @@ package machine
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"agentenv/ebpf"
+	"agentenv/internal/stage"
 	"agentenv/internal/undo"
 	"agentenv/snapshot"
 	"agentenv/storage"
@@ -44,24 +42,36 @@ type Machine struct {
 	stop sync.Once
 }
 
-// start gathers the VM's resources and hands them to launch.
-func (m *Machine) start(keepCached bool, launch func(vmm.Driver, vmm.Spec) (vmm.VM, error)) (err error) {
+// start takes over a berth, gives it the machine's layers, and has launch use up its spare.
+func (m *Machine) start(b *berth, keepCached bool, clock *stage.Clock, launch func(vmm.Spec) (vmm.VM, error)) (err error) {
 	defer m.undo.OnError(&err)
-	from, uid := m.current, m.rt.newUID()
-	driver := m.rt.drivers[from.VMM]
-	if driver == nil {
-		return fmt.Errorf("snapshot %s needs %s, which this server cannot run", from.ID, from.VMM)
+	m.id, m.slot, m.disk = b.id, b.slot, b.disk
+	// The network is slow to go, and goes last: layers that compaction has replaced
+	// should be deleted before the next are written.
+	m.undo.Push(m.slot.Close)
+	for _, origin := range m.origins { // the caller has held them so far
+		m.undo.Do(origin.Hold().Release)
 	}
-	if err := m.attach(uid, keepCached); err != nil {
+	m.undo.Push(m.disk.Close)
+	args := m.rt.attachArgs(m.current, m.popularDisk, keepCached)
+	if err := m.disk.Attach(args); err != nil {
+		b.spare.Discard()
 		return err
 	}
-	m.vm, err = launch(driver, vmm.Spec{
-		Shape: from.Shape, UID: uid, Net: m.slot.Namespace(),
-		Dir: m.disk.Dir, Disk: m.disk.Disk, Tools: m.disk.Tools, Memory: m.disk.Memory,
-	})
-	if err != nil {
+	if !keepCached && len(args.Memory.Layers) > 0 {
+		var filling sync.WaitGroup
+		filling.Go(func() { _ = m.disk.Fill(args.Memory) }) // the guest's faults read the same
+		m.undo.Do(filling.Wait)
+	}
+	clock.Lap("layers")
+	if m.vm, err = launch(vmm.Spec{Shape: m.current.Shape, Disk: m.disk.Disk, Tools: m.disk.Tools, Memory: m.disk.Memory}); err != nil {
 		return err
 	}
+	// A VMM that was started early has only its load to answer for.
+	if at := m.vm.Timeline(); !clock.LapAt("jail", at.Born) {
+		clock.LapAt("jail", at.Loading)
+	}
+	clock.Lap(stage.VMM)
 	m.undo.Push(func() error {
 		m.vm.Kill()
 		err := m.disk.Abort() // a VMM that is waiting for its disk cannot die
@@ -71,53 +81,31 @@ func (m *Machine) start(keepCached bool, launch func(vmm.Driver, vmm.Spec) (vmm.
 	if err := m.slot.Ready(); err != nil {
 		return err
 	}
-	m.rt.machines.Add(1)
+	clock.Lap("network")
+	m.rt.machines.add(1)
 	return nil
 }
 
-func (m *Machine) attach(uid int, keepCached bool) error {
-	from := m.current
-	var both errgroup.Group
-	both.Go(func() (err error) {
-		m.slot, err = m.rt.network.Attach(uid)
-		return err
-	})
-	both.Go(func() (err error) {
-		m.disk, err = m.rt.storage.Attach(storage.AttachArgs{
-			VM:     m.id,
-			Disk:   storage.Stack{Size: storage.DiskSize, Layers: m.rt.snapshots.Describe(from.Disk), Traced: m.popularDisk},
-			Tools:  storage.Stack{Size: from.ToolsBytes, Layers: m.rt.snapshots.Describe(from.Tools), Traced: true},
-			Memory: storage.Stack{Size: from.MemoryBytes(), Layers: m.rt.snapshots.Describe(from.Memory), Traced: keepCached},
-			// Blocks are rewritten in place, so only writes beyond the filesystem can reach this.
-			Quota: int64(from.DiskMB+64) << 20,
-			Keep:  keepCached,
-		})
-		return err
-	})
-	err := both.Wait()
-	// The network is slow to go, and goes last: layers that compaction has replaced
-	// should be deleted before the next are written.
-	if m.slot != nil {
-		m.undo.Push(m.slot.Close)
+func (r *Runtime) attachArgs(from snapshot.Manifest, popularDisk, keepCached bool) storage.AttachArgs {
+	return storage.AttachArgs{
+		Disk:   storage.Stack{Size: storage.DiskSize, Layers: r.snapshots.Describe(from.Disk), Traced: popularDisk},
+		Tools:  storage.Stack{Size: from.ToolsBytes, Layers: r.snapshots.Describe(from.Tools), Traced: true},
+		Memory: storage.Stack{Size: from.MemoryBytes(), Layers: r.snapshots.Describe(from.Memory), Traced: keepCached},
+		// Blocks are rewritten in place, so only writes beyond the filesystem can reach this.
+		Quota: int64(from.DiskMB+64) << 20,
+		Keep:  keepCached,
 	}
-	for _, origin := range m.origins { // the caller has held them so far
-		m.undo.Do(origin.Hold().Release)
-	}
-	if m.disk != nil {
-		m.undo.Push(m.disk.Close)
-	}
-	return err
 }
 
 // Stop ends the guest and every connection to it. What it had is given back in
-// the background; Runtime.Wait waits for that.
+// the background; Runtime.Settle waits for that.
 func (m *Machine) Stop() {
 	m.stop.Do(func() {
 		m.rt.inUse.remove(m)
 		m.vm.Kill()
 		m.conns.closeAll()
-		go func() {
-			defer m.rt.machines.Done()
+		m.rt.work.spawn(func() {
+			defer m.rt.machines.add(-1)
 			m.busy.Lock()
 			defer m.busy.Unlock()
 			if err := m.undo.Run(); err != nil {
@@ -125,7 +113,7 @@ func (m *Machine) Stop() {
 			}
 			m.latest.Release()
 			m.cut.Release()
-		}()
+		})
 	})
 }
 

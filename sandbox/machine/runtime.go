@@ -19,8 +19,9 @@ import (
 
 	"agentenv/ebpf"
 	"agentenv/envd/api"
-	"agentenv/internal/ident"
+	"agentenv/internal/stage"
 	"agentenv/repo"
+	"agentenv/sandbox/machine/pool"
 	"agentenv/snapshot"
 	"agentenv/storage"
 	"agentenv/vmm"
@@ -52,13 +53,18 @@ type Runtime struct {
 	gate      Gate
 	inUse     roster
 
+	berths *pool.Pool[release, *berth]
+	warm   *pool.Pool[warmKey, *Machine]
+	idle   time.Duration
+	work   work // teardowns and restocking
+
 	nextUID  atomic.Uint32
 	starting chan struct{} // bounds starts, so that a burst does not make every one of them late
-	machines sync.WaitGroup
+	machines work
 }
 
 // New returns a runtime that can restore the snapshots of any of drivers.
-func New(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, drivers ...vmm.Driver) *Runtime {
+func New(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, pools Pools, drivers ...vmm.Driver) *Runtime {
 	r := &Runtime{
 		storage: st, network: network, snapshots: snapshots, gate: openGate{},
 		drivers:  map[string]vmm.Driver{},
@@ -69,44 +75,80 @@ func New(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, d
 	}
 	r.nextUID.Store(rand.Uint32N(uidCount)) // apart from any other server's on this host
 	r.blanks.shelf = snapshot.OwnShelf[blankRecord](snapshots, repo.Blanks)
+	r.openPools(pools)
 	return r
 }
 
-// Wait returns once every machine has been stopped and has given back all it had.
-func (r *Runtime) Wait() { r.machines.Wait() }
+// Settle returns once nothing is being torn down or made ahead of need.
+func (r *Runtime) Settle() { r.work.wait() }
+
+// Close empties the pools, and returns once every machine has been stopped and has given back all it had.
+func (r *Runtime) Close() {
+	r.warm.Close()
+	r.berths.Close()
+	r.work.wait()
+	r.machines.wait()
+	r.work.wait()
+}
 
 // Restore starts a machine from snap, and returns when envd has taken identity,
 // whose clock and entropy it fills in. popular says that snap is likely to be
-// restored again, and so is worth keeping cached. A snapshot that is only a disk
-// is given to the blank snapshot of its shape.
+// restored again, and so is worth keeping cached and warm. A snapshot that is only
+// a disk is given to the blank snapshot of its shape.
 func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
+	// A disk's default user and directory are made as it is mounted, which a warm guest has done.
+	if popular && identity.DefaultUser == "" && identity.DefaultWorkdir == "" {
+		clock := stage.Start("warm_start")
+		m, done := r.takeWarm(snap)
+		defer done()
+		if m != nil {
+			defer clock.Stop()
+			clock.Lap("queue")
+			err := m.assign(ctx, identity, clock)
+			if err == nil {
+				r.inUse.add(m)
+				return m, nil
+			}
+			slog.Warn("a warm guest failed, so another is restored", "snapshot", snap.ID, "error", err)
+		}
+	}
+	return r.restoreAny(ctx, snap, identity, popular)
+}
+
+func (r *Runtime) restoreAny(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
 	if snap.DiskOnly() {
 		return r.startFromDisk(ctx, snap, identity, popular)
 	}
 	return r.restore(ctx, snap, snap, identity, popular)
 }
 
+// clockOf times a start, apart from the others if nobody waits for it.
+func clockOf(ctx context.Context, operation string) *stage.Clock {
+	if ctx.Value(prewarming{}) != nil {
+		operation = "prewarm"
+	}
+	return stage.Start(operation)
+}
+
 // restore starts a machine with snap's memory and VMM state, and disk's disk.
 // popular is said of disk. If snap is another it is a blank, and those always are.
 func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
+	clock := clockOf(ctx, "restore")
+	defer clock.Stop()
 	saved, err := snap.Saved()
 	if err != nil {
 		return nil, err
 	}
-	started, err := r.gate.Admit(ctx, snap.Shape)
-	if err != nil {
-		return nil, err
+	clock.Lap("state")
+	wanted := ctx.Value(prewarming{}) == nil
+	if wanted { // the pool bounds the others itself, and makes none when memory is short
+		done, err := r.awaitTurn(ctx, snap.Shape)
+		if err != nil {
+			return nil, err
+		}
+		defer done()
 	}
-	defer started()
-	select {
-	case r.starting <- struct{}{}:
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-	// A guest that is slow to answer must not keep others from starting.
-	next := sync.OnceFunc(func() { <-r.starting })
-	defer next()
-	defer time.AfterFunc(5*time.Second, next).Stop()
+	clock.Lap("queue")
 	ctx, cancel := context.WithTimeout(ctx, restoreTimeout)
 	defer cancel()
 
@@ -117,32 +159,73 @@ func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, id
 	for retry := true; ; retry = false {
 		m := r.newMachine(from, snap, disk)
 		m.popularDisk = popular
-		err := m.wake(ctx, saved, identity, popular || snap != disk)
+		err := m.wake(ctx, saved, identity, popular || snap != disk, clock)
 		if err == nil {
-			r.inUse.add(m)
+			if wanted {
+				r.inUse.add(m)
+			}
 			return m, nil
 		}
 		if !retry || ctx.Err() != nil {
 			return nil, err
 		}
+		r.berths.Drain() // whatever ended one spare may have ended all
 		slog.Warn("a restore failed, and is tried once more", "snapshot", snap.ID, "error", err)
 	}
 }
 
-func (m *Machine) wake(ctx context.Context, saved vmm.Saved, identity api.Init, popular bool) error {
-	err := m.start(popular, func(d vmm.Driver, spec vmm.Spec) (vmm.VM, error) { return d.Restore(ctx, spec, saved) })
+// awaitTurn waits for memory, and then for a processor.
+func (r *Runtime) awaitTurn(ctx context.Context, shape vmm.Shape) (done func(), err error) {
+	started, err := r.gate.Admit(ctx, shape)
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case r.starting <- struct{}{}:
+	case <-ctx.Done():
+		started()
+		return nil, ctx.Err()
+	}
+	// A guest that is slow to answer must not keep others from starting.
+	next := sync.OnceFunc(func() { <-r.starting })
+	slow := time.AfterFunc(5*time.Second, next)
+	return func() {
+		slow.Stop()
+		next()
+		started()
+	}, nil
+}
+
+func (m *Machine) wake(ctx context.Context, saved vmm.Saved, identity api.Init, popular bool, clock *stage.Clock) error {
+	b, done, err := m.rt.takeBerth(release{m.current.VMM, saved.Version})
+	defer done()
 	if err != nil {
 		return err
 	}
+	clock.Lap("berth")
+	err = m.start(b, popular, clock, func(spec vmm.Spec) (vmm.VM, error) { return b.spare.Restore(ctx, spec, saved) })
+	if err != nil {
+		return err
+	}
+	defer clock.Lap(stage.Guest)
 	if err := m.Init(ctx, identity); err != nil {
 		return m.abandon(fmt.Errorf("%w: %w", errNoAnswer, err))
 	}
 	return nil
 }
 
+// boot starts a kernel in place of a snapshot.
+func (m *Machine) boot(ctx context.Context, g Guest) error {
+	b, err := m.rt.newBerth(release{g.Driver.Name(), g.Driver.Version()})
+	if err != nil {
+		return err
+	}
+	return m.start(b, false, stage.Start("boot"), func(spec vmm.Spec) (vmm.VM, error) { return b.spare.Boot(ctx, spec, g.Kernel) })
+}
+
 // newMachine prepares a machine on from's layers, which origins hold.
 func (r *Runtime) newMachine(from snapshot.Manifest, origins ...*snapshot.Snapshot) *Machine {
-	return &Machine{rt: r, id: ident.New(), origins: origins, startMemory: from.Memory, current: from}
+	return &Machine{rt: r, origins: origins, startMemory: from.Memory, current: from}
 }
 
 func (r *Runtime) newUID() int { return firstUID + int(r.nextUID.Add(1)%uidCount) }

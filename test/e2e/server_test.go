@@ -136,6 +136,10 @@ func (s *server) read(name string) string {
 func (s *server) command(args ...string) *exec.Cmd {
 	cmd := exec.Command(aenv, args...)
 	cmd.Env = append(cleanEnv(), "AENV_HOME="+s.home, "AENV_GUEST_DIR="+testenv.GuestDir(s.t), "AENV_DNS="+resolverAddr)
+	// Guests that no test asked for would double its time. The other pool is in use, and empties soon.
+	if slices.Contains(args, "serve") {
+		cmd.Env = append(cmd.Env, "AENV_POOL_WARM=0", "AENV_POOL_IDLE=400ms")
+	}
 	if testenv.InLab() {
 		cmd.Env = append(cmd.Env, "AENV_BASE_CPUS=1", "AENV_BASE_MEMORY_MB=512")
 	} else {

@@ -26,15 +26,22 @@ type request struct {
 
 func put(path string, body any) request { return request{http.MethodPut, path, body} }
 
-// call makes requests in turn, on a connection of their own, so that an
+// call makes requests in turn. A failure ends the connection, so that an
 // abandoned reply is never taken for the next one.
-func (v *vm) call(ctx context.Context, requests ...request) error {
-	conn, err := v.dial(ctx)
-	if err != nil {
-		return err
+func (v *vm) call(ctx context.Context, requests ...request) (err error) {
+	if v.conn == nil {
+		if v.conn, err = v.dial(ctx); err != nil {
+			return err
+		}
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	conn := v.conn
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	defer func() {
+		if !stop() || err != nil {
+			conn.Close()
+			v.conn = nil
+		}
+	}()
 	replies := bufio.NewReader(conn)
 	for _, r := range requests {
 		if err := r.exchange(conn, replies); err != nil {
@@ -74,8 +81,12 @@ func (r request) exchange(w io.Writer, replies *bufio.Reader) error {
 func (v *vm) dial(ctx context.Context) (net.Conn, error) {
 	for start := time.Now(); ; {
 		conn, err := sock.Dial(ctx, filepath.Join(v.dir, socketFile))
+		if err == nil {
+			v.CloseAtExit(conn)
+			return conn, nil
+		}
 		if !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
-			return conn, err
+			return nil, err
 		}
 		select {
 		case <-time.After(100*time.Microsecond + time.Since(start)/10):

@@ -67,10 +67,55 @@ func (d *Driver) Name() string { return Name }
 // Version implements vmm.Driver.
 func (d *Driver) Version() string { return d.version }
 
-// Boot implements vmm.Driver.
-func (d *Driver) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
-	files := map[string]string{jail.Kernel: kernel.Image, jail.Initramfs: kernel.Initramfs}
-	return d.start(ctx, spec, d.version, files, bootRequests(spec.Shape)...)
+// Prepare implements vmm.Driver.
+func (d *Driver) Prepare(ctx context.Context, site vmm.Site, version string, early bool) (vmm.Spare, error) {
+	if _, err := os.Stat(d.binary(version)); err != nil {
+		return nil, fmt.Errorf("only Firecracker %s can restore this snapshot: %w", version, err)
+	}
+	j, err := jail.New(site, jail.File{Name: "/firecracker", Source: d.binary(version), ReadOnly: true}, jail.File{Name: "/dev/kvm", Source: "/dev/kvm"})
+	if err != nil {
+		return nil, err
+	}
+	s := &spare{jail: j, site: site, version: version}
+	if early {
+		if err := s.spawn(ctx, nil); err != nil {
+			j.Close()
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+type spare struct {
+	jail    *jail.Jail
+	site    vmm.Site
+	version string
+	vm      *vm // nil until its process has started
+}
+
+// spawn returns once the process listens.
+func (s *spare) spawn(ctx context.Context, files []jail.File) error {
+	p, err := s.jail.Start(jail.Command{Args: []string{"/firecracker", "--api-sock", inJail(socketFile), "--level", "Warning"}, Files: files})
+	if err != nil {
+		return err
+	}
+	s.vm = &vm{Process: p, dir: s.site.Dir, version: s.version}
+	if s.vm.conn, err = s.vm.dial(ctx); err != nil {
+		return p.Abandon(err)
+	}
+	return nil
+}
+
+func (s *spare) Discard() {
+	s.jail.Close()
+	if s.vm != nil {
+		s.vm.Kill()
+		<-s.vm.Done()
+	}
+}
+
+func (s *spare) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
+	return s.start(ctx, append(jail.FilesOf(spec, false), jail.KernelFiles(kernel)...), bootRequests(spec.Shape)...)
 }
 
 // loadParams is PUT /snapshot/load, whose model in the SDK predates mem_backend.
@@ -84,32 +129,31 @@ type loadParams struct {
 	Resume          bool `json:"resume_vm"`
 }
 
-// Restore implements vmm.Driver.
-func (d *Driver) Restore(ctx context.Context, spec vmm.Spec, saved vmm.Saved) (vmm.VM, error) {
-	if _, err := os.Stat(d.binary(saved.Version)); err != nil {
-		return nil, fmt.Errorf("only Firecracker %s can restore this snapshot: %w", saved.Version, err)
-	}
-	state := filepath.Join(spec.Dir, stateFile)
-	if err := errors.Join(os.WriteFile(state, saved.State, 0o600), os.Chown(state, spec.UID, spec.UID)); err != nil {
+func (s *spare) Restore(ctx context.Context, spec vmm.Spec, saved vmm.Saved) (vmm.VM, error) {
+	state := filepath.Join(s.site.Dir, stateFile)
+	if err := errors.Join(os.WriteFile(state, saved.State, 0o600), os.Chown(state, s.site.UID, s.site.UID)); err != nil {
+		s.Discard()
 		return nil, err
 	}
 	load := loadParams{SnapshotPath: inJail(stateFile), TrackDirtyPages: true, Resume: true}
 	load.MemBackend.Type, load.MemBackend.Path = "File", jail.Memory
-	return d.start(ctx, spec, saved.Version, map[string]string{}, put("/snapshot/load", load))
+	return s.start(ctx, jail.FilesOf(spec, false), put("/snapshot/load", load))
 }
 
-func (d *Driver) start(ctx context.Context, spec vmm.Spec, version string, files map[string]string, setup ...request) (vmm.VM, error) {
-	files["/firecracker"], files["/dev/kvm"] = d.binary(version), "/dev/kvm"
-	p, err := jail.Start(spec, jail.Command{
-		Args:  []string{"/firecracker", "--api-sock", inJail(socketFile), "--level", "Warning"},
-		Files: files,
-	})
+func (s *spare) start(ctx context.Context, files []jail.File, setup ...request) (_ vmm.VM, err error) {
+	if s.vm == nil {
+		err = s.spawn(ctx, files)
+	} else {
+		err = s.jail.Add(files...)
+	}
 	if err != nil {
+		s.Discard()
 		return nil, err
 	}
-	v := &vm{Process: p, dir: spec.Dir, version: version}
-	if err := v.call(ctx, setup...); err != nil {
-		return nil, p.Abandon(err)
+	s.jail.Close()
+	s.vm.MarkLoading()
+	if err := s.vm.call(ctx, setup...); err != nil {
+		return nil, s.vm.Abandon(err)
 	}
-	return v, nil
+	return s.vm, nil
 }

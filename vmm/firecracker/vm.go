@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -36,6 +37,7 @@ type vm struct {
 	*jail.Process
 	dir     string
 	version string
+	conn    net.Conn // to its API; nil after a failure
 }
 
 func (v *vm) Freeze(ctx context.Context) error { return v.setState(ctx, models.VMStatePaused) }

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"agentenv/vmm"
 )
 
 // outputLimit is how much of the end of a VMM's output, the guest's console
@@ -27,9 +29,15 @@ const maxCrashLines = 6
 
 // Process is a running VMM.
 type Process struct {
-	cmd  *exec.Cmd
-	born time.Time
-	done chan struct{}
+	cmd      *exec.Cmd
+	timeline vmm.Timeline
+	done     chan struct{}
+
+	control struct {
+		sync.Mutex
+		io.Closer
+		ended bool
+	}
 
 	output struct {
 		sync.Mutex
@@ -41,10 +49,11 @@ type Process struct {
 // watch owns cmd until it exits. Waiting for the end of its output first costs
 // no thread, where waiting for the process would cost one for each VM.
 func watch(cmd *exec.Cmd, output *os.File, born time.Time) *Process {
-	p := &Process{cmd: cmd, born: born, done: make(chan struct{})}
+	p := &Process{cmd: cmd, timeline: vmm.Timeline{Born: born}, done: make(chan struct{})}
 	go func() {
 		defer close(p.done)
 		defer output.Close()
+		defer p.closeControl()
 		buf := make([]byte, outputLimit)
 		for {
 			n, err := output.Read(buf)
@@ -73,8 +82,28 @@ func (p *Process) keep(b []byte) {
 // PID is the VMM's process id on the host.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
-// Born is when the process was started.
-func (p *Process) Born() time.Time { return p.born }
+// Timeline says when the steps of its start began.
+func (p *Process) Timeline() vmm.Timeline { return p.timeline }
+
+// MarkLoading says that the VMM is now being given its guest.
+func (p *Process) MarkLoading() { p.timeline.Loading = time.Now() }
+
+// CloseAtExit has the VMM's control connection closed when it exits, in place of an earlier one.
+func (p *Process) CloseAtExit(c io.Closer) {
+	p.control.Lock()
+	defer p.control.Unlock()
+	if p.control.Closer = c; p.control.ended {
+		c.Close()
+	}
+}
+
+func (p *Process) closeControl() {
+	p.control.Lock()
+	defer p.control.Unlock()
+	if p.control.ended = true; p.control.Closer != nil {
+		p.control.Close()
+	}
+}
 
 // Kill ends the VMM without waiting for it.
 func (p *Process) Kill() {

@@ -57,22 +57,43 @@ func (d *Driver) Name() string { return Name }
 // Version implements vmm.Driver.
 func (d *Driver) Version() string { return d.version }
 
-// Boot implements vmm.Driver.
-func (d *Driver) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
+// Prepare implements vmm.Driver. QEMU is never started early, since its memory is named on its command line.
+func (d *Driver) Prepare(_ context.Context, site vmm.Site, _ string, _ bool) (vmm.Spare, error) {
+	var files []jail.File
+	if prefix := filepath.Dir(filepath.Dir(d.binary)); !strings.HasPrefix(d.binary, "/usr/") {
+		files = append(files, jail.File{Name: prefix, Source: prefix})
+	}
+	j, err := jail.New(site, files...)
+	if err != nil {
+		return nil, err
+	}
+	return &spare{d, j, site}, nil
+}
+
+type spare struct {
+	*Driver
+	jail *jail.Jail
+	site vmm.Site
+}
+
+func (s *spare) Discard() { s.jail.Close() }
+
+func (s *spare) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
+	defer s.Discard()
 	// An emulated guest on a busy host hangs calibrating its clock, so it is told
 	// the rate. It has no speculation to mitigate.
 	//
 	// QEMU 7.2's cmpxchg16b can leave an earlier operand in the flags, and the kernel's allocator
 	// then runs with the trap and direction flags set. Programs still see the instruction in CPUID.
 	args := fmt.Sprintf("%s reboot=t tsc_early_khz=%d tsc=reliable no_timer_check mitigations=off clearcpuid=cx16", vmm.KernelArgs, tscKHz())
-	return d.start(ctx, spec, jail.Command{
+	return s.start(ctx, spec, "", jail.Command{
 		Args:  []string{"-kernel", jail.Kernel, "-initrd", jail.Initramfs, "-append", args},
-		Files: map[string]string{jail.Kernel: kernel.Image, jail.Initramfs: kernel.Initramfs},
+		Files: jail.KernelFiles(kernel),
 	})
 }
 
-// Restore implements vmm.Driver.
-func (d *Driver) Restore(ctx context.Context, spec vmm.Spec, saved vmm.Saved) (vmm.VM, error) {
+func (s *spare) Restore(ctx context.Context, spec vmm.Spec, saved vmm.Saved) (vmm.VM, error) {
+	defer s.Discard()
 	r, w, err := os.Pipe()
 	if err != nil {
 		return nil, err
@@ -83,40 +104,45 @@ func (d *Driver) Restore(ctx context.Context, spec vmm.Spec, saved vmm.Saved) (v
 		defer w.Close()
 		_, _ = w.Write(saved.State) // QEMU reports a short state
 	}()
-	v, err := d.start(ctx, spec, jail.Command{
+	v, err := s.start(ctx, spec, "fd:4", jail.Command{
 		// The state has no configuration section, which only a migration writes.
-		Args:  []string{"-incoming", "fd:4", "-global", "migration.send-configuration=off"},
-		Files: map[string]string{},
+		Args:  []string{"-incoming", "defer", "-global", "migration.send-configuration=off"},
 		Extra: []*os.File{r},
 	})
 	r.Close()
 	w.Close()
 	<-fed
-	if err != nil && saved.Version != d.version {
-		err = fmt.Errorf("restore on QEMU %s what QEMU %s saved: %w", d.version, saved.Version, err)
+	if err != nil && saved.Version != s.version {
+		err = fmt.Errorf("restore on QEMU %s what QEMU %s saved: %w", s.version, saved.Version, err)
 	}
 	return v, err
 }
 
-// start runs QEMU with c added to what every VM has, and returns once the guest runs.
-func (d *Driver) start(ctx context.Context, spec vmm.Spec, c jail.Command) (vmm.VM, error) {
-	monitor, err := listenForChild(filepath.Join(spec.Dir, socketFile))
+// start runs QEMU with c added to what every VM has, has it load the state at
+// incoming if there is one, and returns once the guest runs.
+func (s *spare) start(ctx context.Context, spec vmm.Spec, incoming string, c jail.Command) (vmm.VM, error) {
+	monitor, err := listenForChild(filepath.Join(s.site.Dir, socketFile))
 	if err != nil {
 		return nil, err
 	}
-	c.Args = append(d.machineArgs(spec.Shape), c.Args...)
+	c.Args = append(s.machineArgs(spec.Shape), c.Args...)
 	c.Extra = append([]*os.File{monitor}, c.Extra...)
-	c.OpensMemoryWritable = true
-	if prefix := filepath.Dir(filepath.Dir(d.binary)); !strings.HasPrefix(d.binary, "/usr/") {
-		c.Files[prefix] = prefix
-	}
-	p, err := jail.Start(spec, c)
+	c.Files = append(jail.FilesOf(spec, true), c.Files...)
+	p, err := s.jail.Start(c)
 	monitor.Close()
 	if err != nil {
 		return nil, err
 	}
-	v := &vm{Process: p, spec: spec, version: d.version}
-	if err := v.withMonitor(ctx, (*qmp).awaitRunning); err != nil {
+	v := &vm{Process: p, spec: spec, dir: s.site.Dir, version: s.version}
+	err = v.withMonitor(ctx, func(q *qmp) error {
+		if p.MarkLoading(); incoming != "" {
+			if _, err := q.execute("migrate-incoming", map[string]any{"uri": incoming}); err != nil {
+				return err
+			}
+		}
+		return q.awaitRunning()
+	})
+	if err != nil {
 		return nil, p.Abandon(err)
 	}
 	return v, nil

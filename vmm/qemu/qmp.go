@@ -29,7 +29,7 @@ type message struct {
 // withMonitor gives talk a connection of its own, so that an abandoned reply
 // is never taken for the next one.
 func (v *vm) withMonitor(ctx context.Context, talk func(*qmp) error) error {
-	conn, err := sock.Dial(ctx, filepath.Join(v.spec.Dir, socketFile))
+	conn, err := sock.Dial(ctx, filepath.Join(v.dir, socketFile))
 	if err != nil {
 		return err
 	}

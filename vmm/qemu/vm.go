@@ -26,6 +26,7 @@ type vm struct {
 	*jail.Process
 	spec    vmm.Spec
 	version string
+	dir     string
 }
 
 func (v *vm) Freeze(ctx context.Context) error { return v.execute(ctx, "stop", nil) }
@@ -38,7 +39,7 @@ func (v *vm) Save(ctx context.Context) (vmm.Diff, error) {
 	if diff.Path, err = v.save(ctx, diffFile, (*mapping).changed); err != nil {
 		return vmm.Diff{}, err
 	}
-	diff.State, err = jail.ReadStaged(filepath.Join(v.spec.Dir, stateFile), maxState)
+	diff.State, err = jail.ReadStaged(filepath.Join(v.dir, stateFile), maxState)
 	return diff, err
 }
 
@@ -63,7 +64,7 @@ func (v *vm) save(ctx context.Context, name string, choose func(*mapping) ([]spa
 	if err != nil {
 		return "", err
 	}
-	path := filepath.Join(v.spec.Dir, name)
+	path := filepath.Join(v.dir, name)
 	if err := fsutil.Remove(path); err != nil {
 		return "", err
 	}

@@ -1,3 +1,0 @@
-package httpapi
-
-func (s *server) speedRoutes() []route { return nil }
