@@ -22,6 +22,7 @@ import (
 
 	"agentenv/image"
 	"agentenv/sandbox"
+	"agentenv/sandbox/admission"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/storage"
@@ -42,6 +43,7 @@ type Config struct {
 	Images    *images.Library
 	Uploads   *uploads.Store
 	Runtime   *machine.Runtime
+	Admission *admission.Controller
 	Key       string
 	// Domain is what sandboxes' host names end in. It may have a port.
 	Domain string

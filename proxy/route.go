@@ -198,10 +198,14 @@ func (to destination) absent(err error) *refusal {
 	switch {
 	case errors.Is(err, sandbox.ErrNotFound), errors.Is(err, sandbox.ErrPaused), errors.Is(err, machine.ErrStopped):
 		return to.refuse(fasthttp.StatusBadGateway, notFound)
+	case sandbox.LostToMemory(err):
+		return to.refuse(fasthttp.StatusBadGateway, notFound+": the node ran out of memory and killed it, through no fault of its commands; its info has the figures")
 	case errors.Is(err, sandbox.ErrLost):
 		return to.refuse(fasthttp.StatusBadGateway, notFound+": it was lost, and its info says why")
 	case errors.Is(err, sandbox.ErrClosed):
 		return to.refuse(fasthttp.StatusServiceUnavailable, "The server is shutting down")
+	case errors.Is(err, machine.ErrNoMemory):
+		return to.refuse(fasthttp.StatusServiceUnavailable, "The sandbox is paused, and the node is too short of memory to resume it; try again later")
 	default:
 		return to.refuse(fasthttp.StatusBadGateway, "The sandbox is paused and could not be woken; connecting to it says why")
 	}

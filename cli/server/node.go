@@ -21,6 +21,7 @@ import (
 	"agentenv/proxy"
 	"agentenv/repo/cache"
 	"agentenv/sandbox"
+	"agentenv/sandbox/admission"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/storage"
@@ -53,6 +54,7 @@ type node struct {
 	uploads      *uploads.Store
 	images       *images.Library
 	builds       *build.Service
+	gate         *admission.Controller
 	memoryBytes  int64 // the host's
 	// squeeze takes back from guests all the memory that they can spare.
 	squeeze func(context.Context)
@@ -219,6 +221,7 @@ func (n *node) openState(context.Context) (err error) {
 
 func (n *node) serve(context.Context) error {
 	n.sandboxes.ResumeSuspended()
+	n.gate.Serve()
 	bound := n.listener.Addr().(*net.TCPAddr)
 	if n.domain == "" && !bound.IP.IsLoopback() {
 		slog.Warn("sandboxes' host names end in localhost, which other machines cannot use: set the domain to a wildcard name for this one")
@@ -227,7 +230,7 @@ func (n *node) serve(context.Context) error {
 	api := httpapi.New(waits, httpapi.Config{
 		Sandboxes: n.sandboxes, Templates: n.templates, Key: n.key, Node: n.records.Node(), AutoPause: n.autoPause, Retention: n.retention,
 		Snapshots: n.snapshots, Storage: n.storage, Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
-		Domain: n.suffix, Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
+		Admission: n.gate, Domain: n.suffix, Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
 	})
 	server, accepting := proxy.New(n.sandboxes, api, n.key), make(chan struct{})
 	go func() {
@@ -235,6 +238,7 @@ func (n *node) serve(context.Context) error {
 		server.Serve(n.listener, n.certificate.config())
 	}()
 	n.teardown.Do(func() {
+		n.gate.StopServing()
 		n.listener.Close()
 		<-accepting
 		endWaits()

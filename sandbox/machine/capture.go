@@ -58,6 +58,12 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 		return nil, err
 	}
 	clock.Lap("writeback")
+	done, err := m.admitCapture(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	clock.Lap("queue")
 
 	next, state, err := m.freezeAndCut(clock)
 	if err != nil {

@@ -42,6 +42,7 @@ type Conn struct {
 
 // Dial connects to a port of the guest.
 func (m *Machine) Dial(ctx context.Context, port uint16) (*Conn, error) {
+	m.noteDial()
 	if port != api.Port {
 		return m.dial(ctx, port)
 	}

@@ -7,8 +7,8 @@ import (
 	"agentenv/vmm"
 )
 
-// ErrNoMemory means that the node had no memory for another guest, for as long as a start may wait.
-var ErrNoMemory = errors.New("the node has no memory for another sandbox")
+// ErrNoMemory means that the node had no memory for a start or a capture, for as long as that may wait.
+var ErrNoMemory = errors.New("the node is short of memory")
 
 // Gate decides when the node has memory for another guest.
 type Gate interface {
@@ -16,6 +16,12 @@ type Gate interface {
 	Admit(ctx context.Context, shape vmm.Shape) (started func(), err error)
 	// Roomy reports whether there is memory to spare for guests that nobody has asked for yet.
 	Roomy() bool
+}
+
+// CaptureGate is a Gate that captures pass too, since staging is memory.
+type CaptureGate interface {
+	// AdmitCapture waits for room to copy so many bytes. copied is called once that is done or has failed.
+	AdmitCapture(ctx context.Context, bytes int64) (copied func(), err error)
 }
 
 // UseGate has every start pass g. No start may be under way.

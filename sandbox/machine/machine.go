@@ -28,6 +28,8 @@ type Machine struct {
 	slot  *ebpf.Slot
 	conns connections
 
+	strain strain
+
 	// busy is held by a capture and by teardown, and guards what follows.
 	busy    sync.Mutex
 	current snapshot.Manifest  // what the next capture is laid over
@@ -136,8 +138,13 @@ func (m *Machine) WhileAlive(ctx context.Context) (context.Context, context.Canc
 	return ctx, cancel
 }
 
-// Explain adds the VMM's fate and the end of the guest's console to err.
-func (m *Machine) Explain(err error) error { return m.vm.Explain(err) }
+// Explain adds the VMM's fate and the end of the guest's console to err, or gives the cause that End was given.
+func (m *Machine) Explain(err error) error {
+	if cause := m.Ended(); cause != nil {
+		return cause
+	}
+	return m.vm.Explain(err)
+}
 
 func (m *Machine) abandon(err error) error {
 	defer m.Stop()

@@ -99,6 +99,7 @@ func (j *Jail) Start(c Command) (*Process, error) {
 			Setsid:     true, // the terminal's Ctrl-C is for the server, which pauses its guests first
 			Cloneflags: unix.CLONE_NEWPID,
 			Credential: &syscall.Credential{Uid: id, Gid: id},
+			Pdeathsig:  unix.SIGCONT, // a server that dies leaves no guest held
 		},
 	}
 	var born time.Time
@@ -113,6 +114,8 @@ func (j *Jail) Start(c Command) (*Process, error) {
 		r.Close()
 		return nil, fmt.Errorf("start %s: %w", filepath.Base(c.Args[0]), err)
 	}
+	// Should the OOM killer ever act, it takes a VMM before the processes that all depend on.
+	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", cmd.Process.Pid), []byte("1000"), 0) // fails only if it has exited
 	return watch(cmd, r, born), nil
 }
 

@@ -1,0 +1,65 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"strings"
+	"time"
+
+	"agentenv/sandbox/admission"
+	"agentenv/sandbox/machine"
+)
+
+// InService gives the record of each sandbox that is being served, by its machine. It waits for no operation.
+func (m *Manager) InService() map[*machine.Machine]Record {
+	records := map[*machine.Machine]Record{}
+	for _, s := range m.all() {
+		if vm, record := s.inService(); vm != nil {
+			records[vm] = record
+		}
+	}
+	return records
+}
+
+// PauseIdle pauses, for its memory, a sandbox that the next request will resume,
+// unless it has been used after since. It returns once that memory is free.
+func (m *Manager) PauseIdle(ctx context.Context, id string, since time.Time) error {
+	if err := m.pauseIdle(id, since); err != nil {
+		return err
+	}
+	_ = m.WaitDurable(ctx, id) // it is paused, whatever becomes of it
+	return nil
+}
+
+func (m *Manager) pauseIdle(id string, since time.Time) error {
+	if err := m.begin(); err != nil {
+		return err
+	}
+	defer m.operations.Done()
+	s, err := m.find(id)
+	if err != nil || !s.op.TryLock() {
+		return admission.ErrNotIdle
+	}
+	defer s.op.Unlock()
+	if s.machine == nil || !s.record.AutoResume {
+		return admission.ErrNotIdle
+	}
+	restore, ok := s.machine.Withdraw(since)
+	if !ok {
+		return admission.ErrNotIdle
+	}
+	defer restore()
+	deadline := s.record.EndAt
+	m.announce(id, slog.LevelWarn, "pausing an idle sandbox, since the node is short of memory")
+	if err := m.pause(s, Whole, false); err != nil || s.record.Retention == 0 {
+		return err
+	}
+	// It must not be deleted any sooner for a pause that nobody asked for.
+	return m.update(s, func(r *Record) { r.RetainedAt = deadline })
+}
+
+// LostToMemory reports whether err is that of a sandbox that the node killed for its memory.
+func LostToMemory(err error) bool {
+	return errors.Is(err, ErrLost) && strings.HasPrefix(err.Error(), ErrLost.Error()+": "+admission.ErrKilled.Error())
+}

@@ -1,0 +1,134 @@
+package admission
+
+import (
+	"fmt"
+	"log/slog"
+	"time"
+)
+
+const (
+	// growthStep is the growth for which a guest is held.
+	growthStep = 1 << 20
+	// patience is how long a rung of the ladder is given before the next: longer than it takes to find a guest idle.
+	patience = idleTime + 2*tightScan
+	// maxHold bounds a hold while pauses and captures are still promising memory.
+	maxHold = 20 * time.Second
+	// deathTime is how long a killed guest is waited for before another is chosen.
+	deathTime = 2 * time.Second
+)
+
+// crisis lasts from when the node is critical until its guests are let go.
+type crisis struct {
+	began     time.Time
+	held      []*tracked
+	heldSince time.Time
+	dying     Guest
+	killed    time.Time
+	ended     map[Guest]bool
+}
+
+func (c *crisis) noteDeath() {
+	if c.dying == nil {
+		return
+	}
+	select {
+	case <-c.dying.Done():
+		c.dying = nil
+	default:
+	}
+}
+
+// holdGrowers stops each guest that has grown since the node was last not critical.
+func (w *watcher) holdGrowers() {
+	c := &w.crisis
+	if c.began.IsZero() {
+		c.began = w.now
+	} else if w.scanned.at != w.seen.at {
+		return
+	}
+	for _, g := range w.guests {
+		if g.size()-g.calm < growthStep || g.pausing || c.ended[g.Guest] || g.Held() || !g.Hold() {
+			continue
+		}
+		if len(c.held) == 0 {
+			c.heldSince = w.now
+			slog.Warn("holding the guests that are growing, since the node is nearly out of memory", "obtainableMiB", mebibytes(w.seen.Obtainable))
+		}
+		c.held = append(c.held, g)
+		actions.WithLabelValues("hold").Inc()
+	}
+}
+
+// resolveCrisis lets go once memory has been found, and kills if none will be.
+// While no guest wants more and the end is not near, nothing is gained by a kill.
+func (w *watcher) resolveCrisis(d demand) {
+	c, s := &w.crisis, w.seen
+	if c.began.IsZero() {
+		return
+	}
+	var heldFor time.Duration
+	if len(c.held) > 0 {
+		heldFor = w.now.Sub(c.heldSince)
+	}
+	// What is staged is given back once it is durable.
+	hopeful := len(w.pauses.running) > 0 || s.staging > 0 || w.now.Sub(d.captured) < patience
+	overdue := heldFor >= maxHold || heldFor >= patience && !hopeful
+	switch {
+	case s.Obtainable-s.staging >= s.reserve*3/2, w.level != Critical && (overdue || len(c.held) == 0), overdue && s.Obtainable >= s.reserve:
+		w.letGo()
+	case c.dying != nil && w.now.Sub(c.killed) < deathTime:
+	case overdue || s.Obtainable < s.reserve/4:
+		w.kill()
+	}
+}
+
+func (w *watcher) letGo() {
+	for _, g := range w.crisis.held {
+		g.LetGo()
+		g.calm = g.size()
+	}
+	w.crisis.began, w.crisis.held = time.Time{}, nil
+}
+
+// kill ends the guest that grew most or, if none grew enough to matter, the largest.
+func (w *watcher) kill() {
+	c := &w.crisis
+	w.scan()
+	ended := map[Guest]bool{}
+	var grower, largest *tracked
+	for guest, g := range w.guests {
+		if c.ended[guest] {
+			ended[guest] = true
+			continue
+		}
+		if grower == nil || g.grown() > grower.grown() {
+			grower = g
+		}
+		if largest == nil || g.size() > largest.size() {
+			largest = g
+		}
+	}
+	if c.ended = ended; grower == nil {
+		w.letGo()
+		return
+	}
+	victim, why := grower, "it had grown the most"
+	if grower.grown() < w.seen.reserve/8 {
+		victim, why = largest, "it was the largest"
+	}
+	cause := fmt.Errorf("%w, with %d of its %d MiB left, and killed this guest since %s: it held %d MiB, of which it took %d in the last %v. "+
+		"No command in it was at fault, and it was within its own memory; run it again when the node has room",
+		ErrKilled, mebibytes(w.seen.Obtainable), mebibytes(w.seen.Total), why,
+		mebibytes(victim.size()), mebibytes(victim.grown()), max(w.now.Sub(victim.lowFrom[0]), time.Second).Round(time.Second))
+	victim.End(cause)
+	c.dying, c.killed, c.ended[victim.Guest] = victim.Guest, w.now, true
+	actions.WithLabelValues("kill").Inc()
+	slog.Error("killed a guest for its memory", "cause", cause)
+	// A kill is for the sake of those that are held. If it was the only one, the next has its own patience.
+	for _, g := range c.held {
+		if !c.ended[g.Guest] {
+			return
+		}
+	}
+	c.held = nil
+}
