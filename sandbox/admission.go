@@ -1,9 +1,11 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"strings"
 	"time"
 
@@ -57,6 +59,20 @@ func (m *Manager) pauseIdle(id string, since time.Time) error {
 	}
 	// It must not be deleted any sooner for a pause that nobody asked for.
 	return m.update(s, func(r *Record) { r.RetainedAt = deadline })
+}
+
+// smallestFirst orders sandboxes for pausing them all: on a full node, the memory
+// of the small ones is what the captures of the large ones fit in.
+func smallestFirst(all []*sandbox) []*sandbox {
+	sizes := make(map[*sandbox]int64, len(all))
+	for _, s := range all {
+		if vm, _ := s.inService(); vm != nil {
+			p, _ := vm.Footprint() // one that has died needs nothing
+			sizes[s] = p.Written
+		}
+	}
+	slices.SortFunc(all, func(a, b *sandbox) int { return cmp.Compare(sizes[a], sizes[b]) })
+	return all
 }
 
 // LostToMemory reports whether err is that of a sandbox that the node killed for its memory.

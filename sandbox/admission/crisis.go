@@ -3,6 +3,7 @@ package admission
 import (
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 )
 
@@ -27,14 +28,20 @@ type crisis struct {
 	ended     map[Guest]bool
 }
 
-func (c *crisis) noteDeath() {
-	if c.dying == nil {
-		return
-	}
-	select {
-	case <-c.dying.Done():
+// noteDeaths forgets the guests that have gone, and so wait for nothing.
+func (c *crisis) noteDeaths() {
+	if c.dying != nil && exited(c.dying) {
 		c.dying = nil
+	}
+	c.held = slices.DeleteFunc(c.held, func(g *tracked) bool { return c.ended[g.Guest] || exited(g) })
+}
+
+func exited(g Guest) bool {
+	select {
+	case <-g.Done():
+		return true
 	default:
+		return false
 	}
 }
 
@@ -124,11 +131,4 @@ func (w *watcher) kill() {
 	c.dying, c.killed, c.ended[victim.Guest] = victim.Guest, w.now, true
 	actions.WithLabelValues("kill").Inc()
 	slog.Error("killed a guest for its memory", "cause", cause)
-	// A kill is for the sake of those that are held. If it was the only one, the next has its own patience.
-	for _, g := range c.held {
-		if !c.ended[g.Guest] {
-			return
-		}
-	}
-	c.held = nil
 }

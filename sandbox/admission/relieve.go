@@ -34,19 +34,22 @@ const (
 type reclaims struct {
 	began   time.Time
 	running atomic.Bool
+	eased   bool // the node has been roomy since, so its pools may have filled
 }
 
 func (w *watcher) reclaim(ctx context.Context, d demand) {
 	r, rest := &w.reclaims, reclaimRest
-	if !d.shortSince.IsZero() || w.level == Critical {
-		rest = urgentReclaimRest
-	} else if w.level < Reclaiming {
+	r.eased = r.eased || w.seen.surplus(None) >= 0
+	if w.level < Reclaiming && d.shortSince.IsZero() {
 		return
+	}
+	if r.eased || !d.shortSince.IsZero() || w.level == Critical {
+		rest = urgentReclaimRest
 	}
 	if w.now.Sub(r.began) < rest || r.running.Swap(true) {
 		return
 	}
-	r.began = w.now
+	r.began, r.eased = w.now, false
 	actions.WithLabelValues("reclaim").Inc()
 	slog.Info("reclaiming, since the node is short of memory", "availableMiB", mebibytes(w.seen.Available))
 	w.helpers.Go(func() {

@@ -89,7 +89,7 @@ func (c *Controller) Watch(ctx context.Context) {
 
 // look climbs the ladder as far as it has to, and says when to look again.
 func (w *watcher) look(ctx context.Context) (wait time.Duration, again bool) {
-	w.crisis.noteDeath() // before the reading, which must show it
+	w.crisis.noteDeaths() // before the reading, which must show them
 	if err := w.measure(); err != nil {
 		w.complaints.Do(func() { slog.Error("could not measure the node's memory", "error", err) })
 		w.letGo()
@@ -98,9 +98,7 @@ func (w *watcher) look(ctx context.Context) (wait time.Duration, again bool) {
 	w.now = time.Now()
 	d := w.demand()
 	w.announce(w.seen.level())
-	tight := w.level >= Queueing || d.waiting
-	if w.level == Critical && w.scanned.Obtainable-w.seen.Obtainable >= growthStep || w.level == Critical && w.crisis.began.IsZero() ||
-		w.now.Sub(w.scanned.at) >= roomyScan || tight && w.now.Sub(w.scanned.at) >= tightScan || len(w.guests) == 0 {
+	if w.scanDue(d) {
 		w.scan()
 	}
 	if w.level == Critical {
@@ -150,13 +148,28 @@ func (w *watcher) announce(level Level) {
 	w.level = level
 }
 
+func (w *watcher) scanDue(d demand) bool {
+	switch age := w.now.Sub(w.scanned.at); {
+	case len(w.guests) == 0, age >= roomyScan:
+		return true
+	case w.level == Critical && (w.crisis.began.IsZero() || w.scanned.Obtainable-w.seen.Obtainable >= growthStep):
+		return true
+	default:
+		return age >= tightScan && (w.level >= Queueing || d.waiting)
+	}
+}
+
 // scan measures every guest.
 func (w *watcher) scan() {
 	guests := make(map[Guest]*tracked, len(w.guests))
+	joined := w.now // the earliest that a new guest can have
+	if len(w.guests) > 0 {
+		joined = w.scanned.at
+	}
 	for _, guest := range w.cfg.Guests() {
 		g := w.guests[guest]
 		if g == nil { // it started with nothing
-			g = &tracked{Guest: guest, lowFrom: [2]time.Time{w.now, w.now}}
+			g = &tracked{Guest: guest, lowFrom: [2]time.Time{joined, joined}}
 		}
 		if p, err := guest.Footprint(); err == nil {
 			g.Process = p

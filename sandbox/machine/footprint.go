@@ -126,7 +126,7 @@ func (m *Machine) noteDial() {
 	}
 }
 
-// CaptureBytes is about the most memory that a capture of a VMM with this footprint takes.
+// CaptureBytes is about how much memory that a capture of a VMM with this footprint takes.
 func CaptureBytes(p hostmem.Process) int64 { return p.Written + stateAllowance }
 
 // admitCapture waits for memory to stage the guest's pages in, and keeps the
@@ -138,6 +138,9 @@ func (m *Machine) admitCapture(ctx context.Context) (done func(), err error) {
 		defer cancel()
 		p, _ := m.Footprint() // the capture will say so if the VMM has gone
 		if copied, err = gate.AdmitCapture(ctx, min(CaptureBytes(p), m.current.MemoryBytes()+stateAllowance)); err != nil {
+			if m.exited() {
+				err = m.Explain(ErrStopped)
+			}
 			return nil, err
 		}
 	}
