@@ -52,9 +52,10 @@ func (s *Store) awaitDeletions(deleted []chan struct{}) {
 }
 
 // startCommit takes over a hold on snap.
-func (s *Store) startCommit(snap *Snapshot, after ...chan struct{}) {
+func (s *Store) startCommit(snap *Snapshot, lull time.Duration, after ...chan struct{}) {
 	s.committing.Go(func() {
 		clock := stage.Start("commit")
+		time.Sleep(lull)
 		s.awaitDeletions(after)
 		clock.Lap("queue")
 		err := s.commitUntilDone(snap)

@@ -233,13 +233,21 @@ func (s *Store) Describe(names []string) []storage.Layer {
 // durable. The snapshot is held and whole even if there is an error, which says
 // that it would not survive a crash and so must not be acknowledged. It has only
 // those of m's layers that compaction has not made needless.
-func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) { return s.add(m, state, false) }
+func (s *Store) Add(m Manifest, state []byte) (*Snapshot, error) {
+	return s.AddTimed(m, state, Timing{})
+}
 
-// AddLast is Add for a machine that is about to stop. It may be the last reader of layers that
-// compaction has replaced, and the commit lets those go before it stores their data once more.
-func (s *Store) AddLast(m Manifest, state []byte) (*Snapshot, error) { return s.add(m, state, true) }
+// Timing says when a commit should begin.
+type Timing struct {
+	// Lull leaves the processor and the disk to the capture's acknowledgement.
+	Lull time.Duration
+	// Last is for a machine that is about to stop. It may be the last reader of layers that
+	// compaction has replaced, and the commit lets those go before it stores their data once more.
+	Last bool
+}
 
-func (s *Store) add(m Manifest, state []byte, last bool) (*Snapshot, error) {
+// AddTimed is Add with a choice of timing.
+func (s *Store) AddTimed(m Manifest, state []byte, timing Timing) (*Snapshot, error) {
 	s.mu.Lock()
 	doc := s.documentLocked(m)
 	s.mu.Unlock()
@@ -253,10 +261,10 @@ func (s *Store) add(m Manifest, state []byte, last bool) (*Snapshot, error) {
 	snap := s.registerLocked(doc, true)
 	snap.holds += 2 // the caller's and the commit's
 	var after []chan struct{}
-	if last {
+	if timing.Last {
 		after = s.replacedLocked(m, doc)
 	}
-	s.startCommit(snap, after...)
+	s.startCommit(snap, timing.Lull, after...)
 	return snap, err
 }
 
@@ -326,7 +334,7 @@ func (s *Store) Sweep() error {
 	staged = slices.DeleteFunc(staged, func(name string) bool { return s.layers[name] != nil })
 	for _, snap := range s.snapshots {
 		if snap.pending {
-			s.startCommit(snap)
+			s.startCommit(snap, 0)
 		}
 	}
 	s.mu.Unlock()

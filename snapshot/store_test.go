@@ -81,7 +81,7 @@ func TestALastCaptureIsStoredAfterWhatItsMachineKeptAlive(t *testing.T) {
 	first.Release()
 
 	n.layers.set(func() { n.layers.staged["last"] = true })
-	last, err := n.AddLast(Manifest{ID: "last", Memory: append(slices.Clip(origin.Memory), "last")}, []byte("last"))
+	last, err := n.AddTimed(Manifest{ID: "last", Memory: append(slices.Clip(origin.Memory), "last")}, []byte("last"), Timing{Last: true})
 	must(t, err)
 	brief, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()

@@ -64,7 +64,7 @@ func (s *service) Fill(memory Stack, _ *Empty) error {
 	if v == nil {
 		return nil
 	}
-	if v.filled.CompareAndSwap(false, true) {
+	if len(v.layers) > 1 && v.filled.CompareAndSwap(false, true) {
 		if err := s.views.fill(v); err != nil {
 			slog.Debug("could not fill a memory file, so it is read on demand", "error", err)
 		}
@@ -175,7 +175,7 @@ func (t *viewTable) wakingSet(v *view) (ranges []layer.Range) {
 
 // ancestorsTrace is that of the nearest layer that has one, on this node or else in the repository.
 func (t *viewTable) ancestorsTrace(layers []Layer) trace {
-	for _, l := range slices.Backward(layers) {
+	for _, l := range slices.Backward(layers[:len(layers)-1]) {
 		if r, ok := t.tracing.Load(l.Name); ok {
 			return r.(*recorder).soFar()
 		}

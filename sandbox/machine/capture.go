@@ -26,6 +26,10 @@ const (
 // stateAllowance is the staging space set aside for a VMM's state and a manifest.
 const stateAllowance = 4 << 20
 
+// What follows a capture, its commit and its VMM's exit, would slow its acknowledgement on a
+// busy host. So it waits for as long as the guest was frozen, up to maxLull.
+const maxLull = 250 * time.Millisecond
+
 // Capture returns a held snapshot of the guest as it is. After an error the
 // guest is running and its next capture is whole, unless its VMM has died.
 //
@@ -75,11 +79,11 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	}
 	// From the cut on, the machine's next capture needs these layers whatever else fails.
 	next.Synced = synced
-	add := m.rt.snapshots.Add
+	lull := min(time.Since(m.frozenAt), maxLull)
 	if after == StayFrozen {
-		add = m.rt.snapshots.AddLast
+		m.lull.Store(int64(lull))
 	}
-	snap, stageErr := add(next, state)
+	snap, stageErr := m.rt.snapshots.AddTimed(next, state, snapshot.Timing{Lull: lull, Last: after == StayFrozen})
 	clock.Lap("manifest")
 	m.latest.Release()
 	m.latest, m.current = snap, snap.Manifest
@@ -128,6 +132,7 @@ func (m *Machine) freezeAndCut(clock *stage.Clock) (next snapshot.Manifest, stat
 // Thaw lets a frozen guest run on. One that cannot is killed, so that it is
 // never shown as running.
 func (m *Machine) Thaw() error {
+	m.lull.Store(0)
 	if m.frozenFS != nil {
 		m.thawFS()
 		return nil

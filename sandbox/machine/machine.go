@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"agentenv/ebpf"
@@ -41,6 +42,7 @@ type Machine struct {
 	frozenAt  time.Time
 	frozenFor time.Duration // in all, since the guest's clock was set
 
+	lull atomic.Int64 // how long Stop leaves a frozen VMM alone
 	stop sync.Once
 }
 
@@ -60,7 +62,8 @@ func (m *Machine) start(b *berth, keepCached bool, clock *stage.Clock, launch fu
 		b.spare.Discard()
 		return err
 	}
-	if !keepCached && len(args.Memory.Layers) > 0 {
+	// A template's own first start is left to show what it reads.
+	if len(args.Memory.Layers) > 1 && (!keepCached || !m.current.Synced) {
 		var filling sync.WaitGroup
 		filling.Go(func() { _ = m.disk.Fill(args.Memory) }) // the guest's faults read the same
 		m.undo.Do(filling.Wait)
@@ -104,10 +107,14 @@ func (r *Runtime) attachArgs(from snapshot.Manifest, popularDisk, keepCached boo
 func (m *Machine) Stop() {
 	m.stop.Do(func() {
 		m.rt.inUse.remove(m)
-		m.vm.Kill()
+		lull := time.Duration(m.lull.Load())
+		if lull == 0 {
+			m.vm.Kill()
+		}
 		m.conns.closeAll()
 		m.rt.work.spawn(func() {
 			defer m.rt.machines.add(-1)
+			time.Sleep(lull)
 			m.busy.Lock()
 			defer m.busy.Unlock()
 			if err := m.undo.Run(); err != nil {

@@ -40,15 +40,19 @@ func TestBench(t *testing.T) {
 	slowInLab(t)
 	s := &server{t: t, vmm: testenv.VMM(t), home: t.TempDir()}
 	before := takeInventory(t, s)
-	cmd := s.command("bench", "--json", "--rounds", "1", "--forks", "2", "--dirty-mb", "8")
+	parts, rows := "lifecycle,series,burst", 17
+	if !testing.Short() {
+		parts, rows = parts+",image,dirty,writes,forks", 24
+	}
+	cmd := s.command("bench", "--json", "--parts", parts, "--rounds", "1", "--forks", "2", "--dirty-mb", "8", "--write-mb", "8", "--series", "2", "--burst", "2")
 	cmd.Stderr = t.Output()
 	out, err := cmd.Output()
 	var report bench.Report
 	must(t, errors.Join(err, json.Unmarshal(out, &report)))
 	equal(t, strings.HasPrefix(report.Host.VMM, s.vmm), true)
-	equal(t, len(report.Rows), 8)
+	equal(t, len(report.Rows), rows)
 	for _, row := range report.Rows {
-		if row.Aenv.P50 <= 0 || row.Floor == nil && !strings.Contains(row.Operation, "durable") {
+		if row.Aenv.P50 <= 0 || row.Floor == nil && !strings.Contains(row.Operation, "durable") && !strings.Contains(row.Operation, "creates") {
 			t.Errorf("%s has no time or no floor", row.Operation)
 		}
 	}
