@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"os"
@@ -135,6 +136,32 @@ func TestOutputInABrokenConnectionIsSentAgain(t *testing.T) {
 		t.Fatalf("the streams gave %d and %d bytes of %d", len(old.stdout), len(c.stdout), len(want))
 	}
 	equal(t, c.end.ExitCode, 3)
+}
+
+func TestRestoresAtRandomLoseNoOutput(t *testing.T) {
+	for seed := range byte(5) {
+		source := rand.NewChaCha8([32]byte{seed})
+		random, want := rand.New(source), make([]byte, 800_000)
+		_, _ = source.Read(want)
+		g := newGuest(t).dialing(16 << 10)
+		g.put(g.home+"/data", string(want))
+		c, have := g.start(script("for i in $(seq 0 39); do dd if=data bs=1000 count=20 skip=$((i*20)) status=none; done; exit 9")), 0
+		for {
+			events := random.IntN(12)
+			c.until(func() bool { events--; return events < 0 || c.end != nil })
+			if c.end == nil {
+				g.init(api.Init{})
+				_ = c.drain() // it may have ended in time
+			}
+			if at := strings.Index(string(want), c.stdout); at < 0 || at > have {
+				t.Fatalf("seed %d: after %d bytes, a stream began at %d", seed, have, at)
+			} else if have = max(have, at+len(c.stdout)); c.end != nil {
+				break
+			}
+			c = g.reconnect(c.selector())
+		}
+		equal(t, []int{have, int(c.end.ExitCode)}, []int{len(want), 9})
+	}
 }
 
 func TestUnsentOutputIsBounded(t *testing.T) {
