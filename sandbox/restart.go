@@ -81,7 +81,7 @@ func (m *Manager) each(limit int, fn func(*sandbox) error) error {
 		errs  []error
 	)
 	group.SetLimit(limit)
-	for _, s := range m.all() {
+	for _, s := range smallestFirst(m.all()) {
 		group.Go(func() error {
 			s.op.Lock()
 			defer s.op.Unlock()

@@ -134,8 +134,9 @@ type sandbox struct {
 	hearing singleflight.Group
 
 	// Guarded by op.
-	timer   *time.Timer
-	release func() // of what is kept for it while it is set aside
+	timer      *time.Timer
+	release    func() // of what is kept for it while it is set aside
+	pauseAsked bool   // its latest pause was a user's, who is likely to resume it
 
 	// Written under both op and mu, so read under either.
 	mu       sync.Mutex

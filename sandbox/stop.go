@@ -33,7 +33,13 @@ func capture(vm *machine.Machine, part Part, after machine.After, shuttingDown b
 
 // Pause captures a running sandbox and stops its VM.
 func (m *Manager) Pause(id string, part Part) error {
-	return m.whileRunning(id, func(s *sandbox) error { return m.pause(s, part, false) })
+	return m.whileRunning(id, func(s *sandbox) error {
+		if err := m.pause(s, part, false); err != nil {
+			return err
+		}
+		s.pauseAsked = true
+		return nil
+	})
 }
 
 func (m *Manager) pause(s *sandbox, part Part, suspend bool) error {
@@ -62,19 +68,23 @@ func (m *Manager) pause(s *sandbox, part Part, suspend bool) error {
 	vm.Stop()
 	s.paused.Release()
 	s.set(func() { s.paused = snap })
+	s.pauseAsked = false
 	go m.followCompaction(s, snap)
 	m.announce(s.record.ID, slog.LevelInfo, "sandbox paused", "snapshot", snap.ID)
 	return nil
 }
 
-// followCompaction lets go of the layers that a pause no longer needs once it is durable.
+// followCompaction lets go of the layers that a pause no longer needs once it is durable, and prepares for its resume.
 func (m *Manager) followCompaction(s *sandbox, snap *snapshot.Snapshot) {
-	_ = snap.Durability.Wait(context.Background()) // every commit ends, at the latest with the server
+	err := snap.Durability.Wait(context.Background()) // every commit ends, at the latest with the server
 	s.op.Lock()
 	defer s.op.Unlock()
 	if s.paused == snap && !s.removed {
 		defer snap.Release()
 		s.set(func() { s.paused = snap.Compacted() })
+		if err == nil && s.pauseAsked && s.record.State == Paused {
+			m.runtime.Expect(s.paused)
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -28,10 +29,12 @@ func treeCommand() *cobra.Command {
 		Args:              takes(0, 1),
 		ValidArgsFunction: completeFirst(relatives),
 		RunE: calling(func(c caller, args []string) error {
+			output := cmp.Or(session.Flag(c.cmd, "output"), "table") // a drawing is wanted in a pager too
 			if asJSON {
-				if err := c.cmd.Flags().Set("output", "json"); err != nil {
-					return err
-				}
+				output = "json"
+			}
+			if err := c.cmd.Flags().Set("output", output); err != nil {
+				return err
 			}
 			var nodes []whole[relative]
 			if err := c.Call(c.ctx, http.MethodGet, "/lineage?"+url.Values{"id": args}.Encode(), nil, &nodes); err != nil {

@@ -85,7 +85,7 @@ func TestRollbackAndLineage(t *testing.T) {
 		"  fork " + child.ID + " paused",
 	})
 	equal(t, len(s.tree(child.ID)), 3)
-	equal(t, strings.Contains(s.cli("tree", "-o", "table", b.ID), "   └─ "+child.ID), true)
+	equal(t, strings.Contains(s.cli("tree", b.ID), "   └─ "+child.ID), true)
 	refused(t, s.try("GET", "/lineage?id=nobody", nil), 404, "nobody")
 }
 
