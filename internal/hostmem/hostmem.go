@@ -8,8 +8,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // Reading is the memory that is left under the host's size and under the limit
@@ -131,8 +134,28 @@ func (m *Meter) swapAllowed(free int64) int64 {
 type table []byte
 
 func readTable(path string) (table, error) {
-	data, err := os.ReadFile(path)
-	return append(table{'\n'}, data...), err
+	return appendFile(append(make([]byte, 0, 2048), '\n'), path)
+}
+
+// appendFile makes half the system calls of os.ReadFile, which counts when thousands of processes are measured.
+func appendFile(data []byte, path string) ([]byte, error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	defer func() { _ = unix.Close(fd) }()
+	for {
+		data = slices.Grow(data, 32)
+		switch n, err := unix.Read(fd, data[len(data):cap(data)]); {
+		case errors.Is(err, unix.EINTR):
+		case err != nil:
+			return nil, &os.PathError{Op: "read", Path: path, Err: err}
+		case n == 0:
+			return data, nil
+		default:
+			data = data[:len(data)+n]
+		}
+	}
 }
 
 // sum adds up, in bytes, those of names that it has.
@@ -155,7 +178,7 @@ func (t table) sum(names ...string) (sum int64) {
 
 // readNumber gives otherwise for a file that is missing, or says "max".
 func readNumber(path string, otherwise int64) int64 {
-	data, _ := os.ReadFile(path)
+	data, _ := appendFile(nil, path)
 	if n, err := strconv.ParseInt(string(bytes.TrimSpace(data)), 10, 64); err == nil {
 		return n
 	}

@@ -45,25 +45,17 @@ func exited(g Guest) bool {
 	}
 }
 
-// holdGrowers stops each guest that has grown since the node was last not critical.
-func (w *watcher) holdGrowers() {
+func (w *watcher) hold(g *tracked) {
 	c := &w.crisis
-	if c.began.IsZero() {
-		c.began = w.now
-	} else if w.scanned.at != w.seen.at {
+	if g.pausing || c.ended[g.Guest] || g.Held() || !g.Hold() {
 		return
 	}
-	for _, g := range w.guests {
-		if g.size()-g.calm < growthStep || g.pausing || c.ended[g.Guest] || g.Held() || !g.Hold() {
-			continue
-		}
-		if len(c.held) == 0 {
-			c.heldSince = w.now
-			slog.Warn("holding the guests that are growing, since the node is nearly out of memory", "obtainableMiB", mebibytes(w.seen.Obtainable))
-		}
-		c.held = append(c.held, g)
-		actions.WithLabelValues("hold").Inc()
+	if len(c.held) == 0 {
+		c.heldSince = w.now
+		w.log(slog.LevelWarn, "holding the guests that are growing, since the node is nearly out of memory", "obtainableMiB", mebibytes(w.seen.Obtainable))
 	}
+	c.held = append(c.held, g)
+	actions.WithLabelValues("hold").Inc()
 }
 
 // resolveCrisis lets go once memory has been found, and kills if none will be.
@@ -130,5 +122,5 @@ func (w *watcher) kill() {
 	victim.End(cause)
 	c.dying, c.killed, c.ended[victim.Guest] = victim.Guest, w.now, true
 	actions.WithLabelValues("kill").Inc()
-	slog.Error("killed a guest for its memory", "cause", cause)
+	w.log(slog.LevelError, "killed a guest for its memory", "cause", cause)
 }

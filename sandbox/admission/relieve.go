@@ -51,7 +51,7 @@ func (w *watcher) reclaim(ctx context.Context, d demand) {
 	}
 	r.began, r.eased = w.now, false
 	actions.WithLabelValues("reclaim").Inc()
-	slog.Info("reclaiming, since the node is short of memory", "availableMiB", mebibytes(w.seen.Available))
+	w.log(slog.LevelInfo, "reclaiming, since the node is short of memory", "availableMiB", mebibytes(w.seen.Available))
 	w.helpers.Go(func() {
 		defer r.running.Store(false)
 		ctx, cancel := context.WithTimeout(ctx, reclaimTimeout)

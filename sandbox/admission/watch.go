@@ -91,7 +91,7 @@ func (c *Controller) Watch(ctx context.Context) {
 func (w *watcher) look(ctx context.Context) (wait time.Duration, again bool) {
 	w.crisis.noteDeaths() // before the reading, which must show them
 	if err := w.measure(); err != nil {
-		w.complaints.Do(func() { slog.Error("could not measure the node's memory", "error", err) })
+		w.complaints.Do(func() { w.log(slog.LevelError, "could not measure the node's memory", "error", err) })
 		w.letGo()
 		return time.Second, true
 	}
@@ -101,8 +101,8 @@ func (w *watcher) look(ctx context.Context) (wait time.Duration, again bool) {
 	if w.scanDue(d) {
 		w.scan()
 	}
-	if w.level == Critical {
-		w.holdGrowers()
+	if w.level == Critical && w.crisis.began.IsZero() {
+		w.crisis.began = w.now
 	}
 	if d.serving {
 		w.reclaim(ctx, d)
@@ -143,9 +143,16 @@ func (w *watcher) demand() demand {
 
 func (w *watcher) announce(level Level) {
 	if level != w.level {
-		slog.Debug("memory pressure changed", "level", level, "availableMiB", mebibytes(w.seen.Available), "obtainableMiB", mebibytes(w.seen.Obtainable))
+		w.log(slog.LevelDebug, "memory pressure changed", "pressure", level, "availableMiB", mebibytes(w.seen.Available), "obtainableMiB", mebibytes(w.seen.Obtainable))
 	}
 	w.level = level
+}
+
+// log does not wait, since a pipe that nobody reads or a busy disk may.
+func (w *watcher) log(level slog.Level, message string, args ...any) {
+	if ctx := context.Background(); slog.Default().Enabled(ctx, level) {
+		w.helpers.Go(func() { slog.Log(ctx, level, message, args...) })
+	}
 }
 
 func (w *watcher) scanDue(d demand) bool {
@@ -159,7 +166,7 @@ func (w *watcher) scanDue(d demand) bool {
 	}
 }
 
-// scan measures every guest.
+// scan measures every guest, and holds those that have grown since the node was last not critical.
 func (w *watcher) scan() {
 	guests := make(map[Guest]*tracked, len(w.guests))
 	joined := w.now // the earliest that a new guest can have
@@ -180,6 +187,8 @@ func (w *watcher) scan() {
 		g.low[1] = min(g.low[1], g.size())
 		if w.level != Critical || g.size() < g.calm {
 			g.calm = g.size()
+		} else if g.size()-g.calm >= growthStep {
+			w.hold(g) // at once, since a scan of thousands takes a while
 		}
 		guests[guest] = g
 	}

@@ -75,6 +75,7 @@ func (c confined) leave(reserves float64) {
 	eventually(c.t, func() error { // v1 refuses until enough cache has gone
 		return os.WriteFile(c.file("memory.limit_in_bytes", "memory.max"), fmt.Append(nil, limit), 0)
 	})
+	c.load() // which has the server measure: no guest could have taken so much so fast
 }
 
 type nodeLoad struct {
@@ -255,6 +256,7 @@ func TestOnlyIdleSandboxesArePaused(t *testing.T) {
 func TestHeldGuestsAreLetGo(t *testing.T) {
 	slow(t)
 	s := newConfined(t)
+	s.create(nil).run(hoard(100)) // so that the other has under half of the node
 	b := s.create(nil)
 	b.remember("kept", 1)
 	grow := func() (command *errgroup.Group) {
