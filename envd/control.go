@@ -26,6 +26,10 @@ func (s *Server) control(r *http.Request) http.HandlerFunc {
 		return acknowledge(s.clock)
 	case api.RouteSync:
 		return acknowledge(func(http.ResponseWriter, *http.Request) error { return s.machine.Sync() })
+	case api.RouteReclaim:
+		return s.reclaim
+	case api.RouteSettle:
+		return acknowledge(func(_ http.ResponseWriter, r *http.Request) error { return s.machine.Settle(r.Context()) })
 	case api.RouteDial:
 		return dial
 	case api.RouteEvents:
@@ -122,4 +126,18 @@ func (s *Server) setClock(clock api.Clock) error {
 		return wire.Errorf(connect.CodeInvalidArgument, "unixNano is missing")
 	}
 	return s.machine.SetClock(time.Unix(0, clock.UnixNano))
+}
+
+func (s *Server) reclaim(w http.ResponseWriter, r *http.Request) {
+	var want api.Reclaim
+	var done api.Reclaimed
+	err := wire.Decode(w, r, &want)
+	if err == nil {
+		done, err = s.machine.Reclaim(want)
+	}
+	if err != nil {
+		failControl(w, err)
+		return
+	}
+	wire.Reply(w, http.StatusOK, done)
 }

@@ -36,20 +36,23 @@ func TestControlRoutesReachTheMachine(t *testing.T) {
 	g := newGuest(t)
 	g.control(api.RouteClock, api.Clock{UnixNano: 9}).want(204, "")
 	g.control(api.RouteSync, nil).want(204, "")
+	g.control(api.RouteSettle, nil).want(204, "")
+	g.control(api.RouteReclaim, api.Reclaim{Ranges: 7}).want(200, `"dirty":0`)
+	g.control(api.RouteReclaim, "text").want(400, "request body")
 
 	clock, entropy := api.Clock{UnixNano: 1}, []byte("x")
 	g.control(api.RouteClock, api.Clock{}).want(400, "unixNano")
 	g.control(api.RouteInit, "text").want(400, "request body")
 	g.control(api.RouteInit, api.Init{Clock: clock}).want(400, "entropy")
 	g.control(api.RouteInit, api.Init{Clock: clock, Entropy: entropy, EnvVars: map[string]string{"A=B": ""}}).want(400, "A=B")
-	equal(t, g.machine.calls, []string{"root", "clock 5", "reseed seed", "clock 9", "sync"})
+	equal(t, g.machine.calls, []string{"root", "clock 5", "reseed seed", "clock 9", "sync", "settle", "reclaim 7"})
 }
 
 func TestControlRoutesAreTheHosts(t *testing.T) {
 	g := newGuest(t)
 	g.machine.calls = nil
 	routes := []string{
-		api.RouteRoot, api.RouteInit, api.RouteClock, api.RouteSync, api.RouteDial, api.RouteEvents,
+		api.RouteRoot, api.RouteInit, api.RouteClock, api.RouteSync, api.RouteDial, api.RouteEvents, api.RouteReclaim, api.RouteSettle,
 		api.RouteApply, api.RouteAdapt, api.RouteFreeze, api.RouteCopy, api.RouteExport, api.RouteUser, api.RouteWorkdir,
 	}
 	for _, route := range routes {

@@ -20,6 +20,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"agentenv/envd/api"
 	"agentenv/envd/events"
 	"agentenv/envd/identity"
 	"agentenv/envd/wire"
@@ -35,6 +36,8 @@ type Machine interface {
 	WithDisk(use func(dir string) error) error
 	Freeze() (thaw func() error, err error)
 	DropCaches() error
+	Reclaim(api.Reclaim) (api.Reclaimed, error)
+	Settle(context.Context) error
 }
 
 // Config says where a Server runs.

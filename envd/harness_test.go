@@ -55,6 +55,12 @@ func (m *machine) Sync() error                { return m.record("sync") }
 
 func (m *machine) DropCaches() error { return m.record("drop") }
 
+func (m *machine) Settle(context.Context) error { return m.record("settle") }
+
+func (m *machine) Reclaim(r api.Reclaim) (api.Reclaimed, error) {
+	return api.Reclaimed{}, m.record("reclaim %d", r.Ranges)
+}
+
 func (m *machine) WithDisk(use func(string) error) error {
 	return cmp.Or(m.record("mount"), use(m.disk), m.record("unmount"))
 }

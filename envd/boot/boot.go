@@ -5,9 +5,9 @@
 //   - Start does all that does not need the root disk, because it runs once for
 //     a blank snapshot while MountRoot runs for each disk.
 //   - Nothing reads boot_id, so the first read after a reseed makes a new one.
-//   - Nothing here runs in the background.
+//   - Nothing here runs in the background, but for under a minute after Reclaim.
 //
-// Machine.root.Mutex is the only lock.
+// No lock here is held while another is taken.
 package boot
 
 import (
@@ -41,6 +41,7 @@ type Machine struct {
 		entered bool
 		err     error
 	}
+	memory memory
 }
 
 // Start brings the guest to its blank state: everything but the root disk is
@@ -110,6 +111,8 @@ func setLimits() error {
 		// The defaults scale with memory and are too few to watch a source tree in a small guest.
 		sysctl("fs/inotify/max_user_watches", "524288"),
 		sysctl("fs/inotify/max_user_instances", "1024"),
+		// It wakes an idle guest twice a second, and a page that it moves is no longer shared.
+		sysctl("vm/compaction_proactiveness", "0"),
 	)
 }
 

@@ -20,8 +20,8 @@ import (
 // initramfsRecipe changes whenever WriteInitramfs would write something else.
 const initramfsRecipe = "1"
 
-// bootModules are what envd needs to reach its disks and the network.
-var bootModules = []string{"virtio_mmio", "virtio_blk", "virtio_net"}
+// bootModules are what envd needs to reach its disks and the network, and to give memory back.
+var bootModules = []string{"virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon"}
 
 // WriteInitramfs writes an uncompressed newc archive for a's kernel. It holds
 // the static program initPath as /init, /dev/console, and the named modules

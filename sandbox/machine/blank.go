@@ -106,6 +106,11 @@ func (r *Runtime) makeBlank(ctx context.Context, shape vmm.Shape) (*snapshot.Sna
 		Shape: shape, VMM: g.Driver.Name(), Guest: g.KernelID, Envd: api.Version, HostCPU: g.HostCPU,
 		Tools: tools.Disk, ToolsBytes: int64(tools.DiskMB) << 20,
 	}, tools)
+	started, err := r.gate.Admit(ctx, shape)
+	if err != nil {
+		return nil, err
+	}
+	defer started()
 	if err := m.boot(ctx, g); err != nil {
 		return nil, err
 	}
@@ -113,6 +118,7 @@ func (r *Runtime) makeBlank(ctx context.Context, shape vmm.Shape) (*snapshot.Sna
 	if err := m.Init(ctx, api.Init{}); err != nil {
 		return nil, m.Explain(err)
 	}
+	m.Settle(ctx)
 	return m.Capture(ctx, StayFrozen)
 }
 

@@ -108,6 +108,7 @@ func (s *Service) launch(ctx context.Context, disk *snapshot.Snapshot, l launch)
 	if err := g.startUp(ready, l); err != nil {
 		return nil, err
 	}
+	g.Settle(ctx)
 	synced, cancel := context.WithTimeout(ctx, writeOutTimeout)
 	defer cancel()
 	snap, err := g.CaptureTemplate(synced)

@@ -22,6 +22,7 @@ func bootRequests(shape vmm.Shape) []request {
 		put("/network-interfaces/eth0", models.NetworkInterface{
 			IfaceID: new("eth0"), HostDevName: new(vmm.Tap), GuestMac: api.GuestMAC.String(),
 		}),
+		put("/balloon", balloonDevice{FreePageReporting: true}),
 		put("/actions", models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}),
 	}
 }

@@ -24,6 +24,7 @@ func (d *Driver) machineArgs(shape vmm.Shape) []string {
 		"-drive", drive + ",id=tools,readonly=on,file=" + jail.Tools, "-device", "virtio-blk-device,drive=tools",
 		"-netdev", "tap,id=net,script=no,downscript=no,ifname=" + vmm.Tap,
 		"-device", "virtio-net-device,netdev=net,guest_announce=off,mac=" + api.GuestMAC.String(),
+		"-device", "virtio-balloon-device,free-page-reporting=on",
 		"-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console",
 		"-chardev", "socket,id=monitor,fd=3,server=on,wait=off", "-mon", "chardev=monitor,mode=control",
 	}
