@@ -71,6 +71,9 @@ func (m *machine) doctor(ctx context.Context, o Options) []Finding {
 		{"mke2fs", m.checkMke2fs},
 		{"free disk", checkDisk},
 		{"open files", checkOpenFiles},
+		{"swap", m.checkSwap},
+		{"KSM", m.checkKSM},
+		{"PSI", m.checkPressure},
 	} {
 		f := c.run(ctx, o)
 		f.Name = c.name

@@ -59,6 +59,7 @@ func TestDoctorAfterSetup(t *testing.T) {
 		"broken Firecracker": {func(h *testHost) { h.put("usr/bin/firecracker", "junk"); h.options.VMM = VMMFirecracker }, map[string]Level{"Firecracker": Fail}},
 		"no fallback":        {func(h *testHost) { remove(h, "usr/bin/"+qemuProgram) }, map[string]Level{"QEMU": Warn}},
 		"no eBPF":            {func(h *testHost) { h.ebpf = func() error { return errors.New("no tcx") } }, map[string]Level{"eBPF": Fail}},
+		"no PSI":             {func(h *testHost) { remove(h, "proc/pressure") }, map[string]Level{"PSI": Warn}},
 		"no envd":            {func(h *testHost) { remove(h, "envd") }, map[string]Level{"guest assets": Fail}},
 		"closed firewall": {func(h *testHost) {
 			h.options.Network = netip.MustParsePrefix("192.0.2.0/24")

@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"agentenv/balloon"
 	"agentenv/ebpf"
 	"agentenv/host/guest"
 	"agentenv/host/internal/distro"
@@ -44,6 +45,9 @@ type Options struct {
 	// Network, if set, is the address range of sandboxes. Doctor then checks
 	// that the host's firewall lets their traffic through.
 	Network netip.Prefix
+	// Swap and KSM are the server's settings for reclaim.
+	Swap balloon.Swap
+	KSM  bool
 	// Extras are the guest's assets that are wanted beyond the usual ones.
 	Extras guest.Extras
 	// Progress, if set, is told of each step.
@@ -63,7 +67,7 @@ type machine struct {
 	uid           int
 	arch, release string
 	distro        distro.Distro
-	// root is put before the paths of devices and of files in /etc.
+	// root is put before the paths of devices and of files in /etc, /proc and /sys.
 	root string
 
 	kvm        func() error

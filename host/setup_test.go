@@ -58,6 +58,8 @@ func newTestHost(t *testing.T) *testHost {
 		},
 	}
 	h.put("proc/cpuinfo", "flags\t\t: fpu svm lm\n")
+	h.put("proc/swaps", swapsHead+"/dev/zram0 partition 1000 0 100\n")
+	h.put("proc/pressure/memory", "")
 	h.put("etc/modules-load.d/modules.conf", "")
 	h.options = Options{
 		GuestDir: h.path("home/guest"), BinDir: h.path("home/bin"), Envd: h.put("envd", ""),

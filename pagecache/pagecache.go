@@ -98,34 +98,6 @@ func (fs *FS) unlink(name string) (*file, error) {
 	return f, notified(fs.server.EntryNotify(fuse.FUSE_ROOT_ID, name))
 }
 
-// DropZeros frees the cached pages of a shared file for which its layer stores
-// no data. A guest's first write to free memory leaves such a page behind, next
-// to the private copy. Private copies stay, and dropped pages come back on demand.
-func (fs *FS) DropZeros(name string) error {
-	f := fs.files.lookup(name)
-	if f == nil || f.shared == nil {
-		return fmt.Errorf("drop zeros of shared file %q: %w", name, syscall.ENOENT)
-	}
-	var from int64
-	dropUpTo := func(end int64) error {
-		off := (from + pageSize - 1) &^ (pageSize - 1)
-		if n := end&^(pageSize-1) - off; n > 0 {
-			return fs.dropPages(f.inode, off, n)
-		}
-		return nil
-	}
-	for _, e := range f.shared.Extents() {
-		if e.Zero {
-			continue
-		}
-		if err := dropUpTo(e.Offset); err != nil {
-			return err
-		}
-		from = e.Offset + e.Length
-	}
-	return dropUpTo(f.size)
-}
-
 // dropPages frees n bytes of an inode's cache, or with n of zero all from off on.
 // It waits for reads of those pages, so a request must not call it.
 func (fs *FS) dropPages(inode uint64, off, n int64) error {
