@@ -173,3 +173,22 @@ func TestRollbackToAnotherShapeOrADisk(t *testing.T) {
 	equal(t, b.info().MemoryMB, shape.MemoryMB)
 	equal(t, b.run("awk '/MemTotal/ { print ($2 > 256 * 1024) }' /proc/meminfo"), "1")
 }
+
+// Two sandboxes share a snapshot's warm guests, and no episode sees another's work or identity.
+func TestRollbackEpisodes(t *testing.T) {
+	slow(t)
+	s := newServer(t, "--pool-warm=2")
+	a, b := s.create(object{"envVars": object{"WHO": "a"}}), s.create(object{"envVars": object{"WHO": "b"}})
+	a.run("echo start | tee file >/dev/shm/note")
+	saved, noise := a.snapshot(), map[string]bool{}
+	for range 4 {
+		for who, x := range map[string]box{"a": a, "b": b} {
+			x.rollback(saved)
+			seen, random, _ := strings.Cut(x.run("echo $WHO $E2B_SANDBOX_ID $(cat file /dev/shm/note); od -N16 -x /dev/urandom; echo used | tee file >/dev/shm/note"), "\n")
+			equal(t, seen, who+" "+x.ID+" start start")
+			noise[random] = true
+		}
+	}
+	equal(t, len(noise), 8)
+	equal(t, len(s.tree(saved)), 5)
+}
