@@ -74,8 +74,9 @@ type Server struct {
 	// Layers describes all those of a template, once they are durable.
 	Layers func(ctx context.Context, template string) ([]storage.Layer, error)
 	// Quiesce is as in Config.
-	Quiesce func()
-	Stop    func() error
+	Quiesce    func()
+	DrainPools func()
+	Stop       func() error
 }
 
 // StorageConfig is how to start servers, and where.

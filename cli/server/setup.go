@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"agentenv/balloon"
 	"agentenv/host"
 )
 
@@ -17,6 +18,7 @@ func (s *settings) hostOptions() (host.Options, error) {
 	return host.Options{
 		GuestDir: s.guestDir, BinDir: s.binDir(), Envd: envd,
 		VMM: s.vmm, FirecrackerURL: s.firecrackerURL, Network: s.network,
+		Swap: balloon.Swap(s.reclaim.swap), KSM: s.reclaim.ksm,
 	}, err
 }
 

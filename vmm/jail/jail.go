@@ -91,9 +91,9 @@ func (j *Jail) Start(c Command) (*Process, error) {
 		return nil, err
 	}
 	defer w.Close()
-	id := uint32(j.site.UID)
+	id, args := uint32(j.site.UID), withFewFiles(c.Args)
 	cmd := &exec.Cmd{
-		Path: c.Args[0], Args: c.Args, Env: []string{}, Dir: "/",
+		Path: args[0], Args: args, Env: []string{}, Dir: "/",
 		Stdout: w, Stderr: w, ExtraFiles: c.Extra,
 		SysProcAttr: &syscall.SysProcAttr{
 			Setsid:     true, // the terminal's Ctrl-C is for the server, which pauses its guests first
@@ -116,7 +116,7 @@ func (j *Jail) Start(c Command) (*Process, error) {
 	}
 	// Should the OOM killer ever act, it takes a VMM before the processes that all depend on.
 	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", cmd.Process.Pid), []byte("1000"), 0) // fails only if it has exited
-	return watch(cmd, r, born), nil
+	return watch(cmd, filepath.Base(c.Args[0]), r, born), nil
 }
 
 // confineThread puts the calling thread in the jail, for its child to inherit.

@@ -6,7 +6,6 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -30,6 +29,7 @@ const maxCrashLines = 6
 // Process is a running VMM.
 type Process struct {
 	cmd      *exec.Cmd
+	name     string
 	timeline vmm.Timeline
 	done     chan struct{}
 
@@ -48,8 +48,8 @@ type Process struct {
 
 // watch owns cmd until it exits. Waiting for the end of its output first costs
 // no thread, where waiting for the process would cost one for each VM.
-func watch(cmd *exec.Cmd, output *os.File, born time.Time) *Process {
-	p := &Process{cmd: cmd, timeline: vmm.Timeline{Born: born}, done: make(chan struct{})}
+func watch(cmd *exec.Cmd, name string, output *os.File, born time.Time) *Process {
+	p := &Process{cmd: cmd, name: name, timeline: vmm.Timeline{Born: born}, done: make(chan struct{})}
 	go func() {
 		defer close(p.done)
 		defer output.Close()
@@ -124,9 +124,9 @@ func (p *Process) Explain(err error) error {
 	p.output.Lock()
 	defer p.output.Unlock()
 	if len(p.output.crash) > 0 {
-		return fmt.Errorf("%w; %s %s after the guest said %q", err, filepath.Base(p.cmd.Path), fate, strings.Join(p.output.crash, "; "))
+		return fmt.Errorf("%w; %s %s after the guest said %q", err, p.name, fate, strings.Join(p.output.crash, "; "))
 	}
-	return fmt.Errorf("%w; %s %s, last output %q", err, filepath.Base(p.cmd.Path), fate, bytes.TrimSpace(p.output.tail))
+	return fmt.Errorf("%w; %s %s, last output %q", err, p.name, fate, bytes.TrimSpace(p.output.tail))
 }
 
 // Abandon explains why a VMM could not be started, and returns once it has gone.
