@@ -20,10 +20,11 @@ import (
 
 // Report is what a run found.
 type Report struct {
-	Host  Host      `json:"host"`
-	Guest vmm.Shape `json:"guest"`
-	Load  Load      `json:"load"`
-	Rows  []Row     `json:"rows"`
+	Host    Host           `json:"host"`
+	Guest   vmm.Shape      `json:"guest"`
+	Load    Load           `json:"load"`
+	Rows    []Row          `json:"rows"`
+	Density *DensityReport `json:"density,omitempty"`
 }
 
 // Host is what it ran on.
@@ -144,7 +145,11 @@ func (r Report) Print(w io.Writer) error {
 			fmt.Fprintf(table, "%s\t%s\n", row.Operation, largestFirst(row.Stages))
 		}
 	}
-	return table.Flush()
+	if err := table.Flush(); err != nil || r.Density == nil {
+		return err
+	}
+	fmt.Fprintln(w)
+	return r.Density.Print(w)
 }
 
 func largestFirst(stages map[string]float64) string {

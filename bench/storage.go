@@ -73,7 +73,7 @@ type Server struct {
 	Cache  string // its directory
 	// Layers describes all those of a template, once they are durable.
 	Layers func(ctx context.Context, template string) ([]storage.Layer, error)
-	// Quiesce is as in Config.
+	// Quiesce and DrainPools are as Settle and DrainPools in Pools.
 	Quiesce    func()
 	DrainPools func()
 	Stop       func() error

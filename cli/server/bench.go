@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -17,6 +18,9 @@ import (
 	"agentenv/storage"
 	"agentenv/template"
 )
+
+// densityGuests is how many guests the targets for density are stated for.
+const densityGuests = 16
 
 func benchCommand(s *settings) *cobra.Command {
 	cmd := &cobra.Command{
@@ -44,6 +48,13 @@ func benchCommand(s *settings) *cobra.Command {
 		report, err := runBench(cmd, *s, load)
 		if err != nil {
 			return err
+		}
+		if slices.Contains(load.Parts, bench.PartDensity) {
+			density, err := runDensity(cmd, *s, densityGuests)
+			if err != nil { // the rest took long, and still stands
+				return errors.Join(err, printReport(cmd.OutOrStdout(), report, *asJSON))
+			}
+			report.Density = &density
 		}
 		return printReport(cmd.OutOrStdout(), report, *asJSON)
 	}

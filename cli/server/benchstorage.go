@@ -41,6 +41,7 @@ func benchStorageCommand(s *settings) *cobra.Command {
 		if err := load.Check(); err != nil {
 			return err
 		}
+		s.pools.Warm = 0 // a start from a pool would read nothing
 		if err := isolate.Enter(); err != nil {
 			return err
 		}
