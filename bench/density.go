@@ -29,9 +29,9 @@ const (
 	densityLifetime = 6 * 3600
 
 	// forksIdle is how long forks are left before they are counted.
-	forksIdle = 20 * time.Second
+	forksIdle = 40 * time.Second
 	// reclaimTakes is how long a server needs once a guest has been idle for long enough.
-	reclaimTakes = time.Minute
+	reclaimTakes = 90 * time.Second
 	// After that a count stands once it has fallen by under a hundredth in steadyFor.
 	steadyFor = 15 * time.Second
 
@@ -138,7 +138,7 @@ func (d *density) idleForks(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(run(ctx, d.Client.Envd(source), "true"), sleep(ctx, forksIdle)); err != nil {
+	if err := errors.Join(run(ctx, d.Client.Envd(source), "true"), d.idleWithoutPools(ctx)); err != nil {
 		return err
 	}
 	before, err := d.count("one guest")
@@ -153,12 +153,20 @@ func (d *density) idleForks(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := sleep(ctx, forksIdle); err != nil {
+	if err := d.idleWithoutPools(ctx); err != nil {
 		return err
 	}
 	after, err := d.count(fmt.Sprintf("and %d idle forks", d.Guests))
 	d.report.Forks = after.minus(before)
 	return err
+}
+
+// idleWithoutPools keeps what waits in a pool from being taken for part of a guest.
+func (d *density) idleWithoutPools(ctx context.Context) error {
+	d.Quiesce()
+	d.DrainPools()
+	d.Quiesce()
+	return sleep(ctx, forksIdle)
 }
 
 // worker is a guest that has done the work.
