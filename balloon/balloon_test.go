@@ -205,6 +205,17 @@ func TestAGuestKeepsItsCachesBetweenCommands(t *testing.T) {
 	})
 }
 
+func TestAGuestThatGoesBackToWorkIsNotPutToRest(t *testing.T) {
+	withNode(t, time.Minute, func(n *node) {
+		v := n.add("a")
+		v.work(2*time.Second, 100*mib)
+		time.Sleep(70 * time.Second)
+		v.want("reclaim")
+		v.work(10*time.Minute, 0)
+		v.want("")
+	})
+}
+
 func TestPressureShortensTheWait(t *testing.T) {
 	for name, press := range map[string]func(*node){
 		"little is available": func(n *node) { n.with(func() { n.free = 0.1 }) },

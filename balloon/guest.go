@@ -1,6 +1,10 @@
 package balloon
 
-import "time"
+import (
+	"time"
+
+	"agentenv/internal/hostmem"
+)
 
 const (
 	// A guest is at work if its VMM uses more than a busyShare-th of a CPU, or it grows by busyGrowth in a tick.
@@ -42,14 +46,23 @@ func (g *guest) observe(now time.Time) {
 	if err != nil {
 		return
 	}
-	cpu, private := p.CPU, p.Written
-	// What it does because it was asked to is not work.
-	ours := g.job != nil && g.job.woke || g.seen.Sub(g.asked) < drainTime
-	if private-g.private >= busyGrowth && (!ours || g.growth(private)) || !ours && cpu-g.cpu > max(now.Sub(g.seen), tick)/busyShare {
+	if g.atWork(p, max(now.Sub(g.seen), tick)) {
 		g.worked, g.diskUsed, g.fileUsed, g.resting = now, true, true, false
 	}
-	g.seen, g.cpu, g.private, g.least = now, cpu, private, min(g.least, private)
-	g.grown = g.grown || g.growth(private)
+	g.seen, g.cpu, g.private, g.least = now, p.CPU, p.Written, min(g.least, p.Written)
+	g.grown = g.grown || g.growth(g.private)
+}
+
+// atWork allows for what a guest does because it was asked to.
+func (g *guest) atWork(p hostmem.Process, passed time.Duration) bool {
+	cpu, grew := p.CPU-g.cpu, p.Written-g.private >= busyGrowth
+	switch sinceAsked := g.seen.Sub(g.asked); {
+	case g.job != nil && g.job.woke || sinceAsked < 0:
+		return false
+	case sinceAsked < drainTime:
+		return cpu > passed/2 || grew && g.growth(p.Written)
+	}
+	return cpu > passed/busyShare || grew
 }
 
 func (g *guest) growth(private int64) bool { return private-g.least >= worthReclaiming }
@@ -57,4 +70,5 @@ func (g *guest) growth(private int64) bool { return private-g.least >= worthRecl
 // hasSpare reports whether asking is likely to bring more than it costs.
 func (g *guest) hasSpare() bool { return g.dirty || g.growth(g.private) }
 
-func (g *guest) draining(now time.Time) bool { return now.Sub(g.asked) < drainTime }
+// draining lasts until the guest has been looked at with no allowance.
+func (g *guest) draining(now time.Time) bool { return now.Sub(g.asked) < drainTime+2*tick }

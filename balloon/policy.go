@@ -44,15 +44,13 @@ func (c *Controller) look() time.Duration {
 			next = tick
 		}
 		idle := now.Sub(g.worked)
-		ripe := c.cfg.After > 0 && idle >= patience && !g.draining(now)
+		// On a crowded host a guest can be at work and still get little of a CPU.
+		ripe := c.cfg.After > 0 && idle >= patience && !g.draining(now) && (g.hasSpare() || !g.resting) && !c.host.waiting(g.PID())
 		switch {
 		case g.job != nil || g.Held():
 		case ripe && g.hasSpare():
-			// On a crowded host a guest can be at work and still get little of a CPU.
-			if !c.host.waiting(g.PID()) {
-				c.reclaim(g, false)
-			}
-		case ripe && !g.resting:
+			c.reclaim(g, false)
+		case ripe:
 			c.rest(g)
 		case g.diskUsed && (idle >= leastIdle || now.Sub(g.trimmed) >= trimEvery):
 			c.trimDisk(g)
