@@ -82,8 +82,8 @@ func (c caller) top(before nodeLoad, byCPU bool) error {
 		}
 		var now nodeLoad
 		err := c.Call(c.ctx, http.MethodGet, "/node/usage", nil, &now)
-		if live && c.ctx.Err() != nil { // that is how it is left
-			return nil
+		if live && c.ctx.Err() != nil {
+			return nil //nolint:nilerr // Ctrl-C is how it is left
 		}
 		if err != nil {
 			return err

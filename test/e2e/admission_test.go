@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -26,55 +25,24 @@ const reserveMB = 64
 // confined is a server in a memory cgroup of its own.
 type confined struct {
 	*server
-	cgroup string
-	v1     bool
+	cgroup testenv.Cgroup
 }
 
-// newConfined starts a server in a cgroup of 1 GiB with no swap. The test fails if the kernel kills in it.
-func newConfined(t *testing.T, args ...string) confined {
+func newConfined(t *testing.T, args ...string) (c confined) {
 	must(t, os.RemoveAll(cloneSeed(t, testenv.VMM(t)))) // the seed is made outside
 	meter, err := hostmem.Open()
 	must(t, err)
 	own, v1 := meter.OwnCgroup()
-	if own == "" {
-		t.Fatal("no memory cgroup is mounted")
-	}
-	// In v2 only the root may have both processes and children with limits.
-	parent := own
-	if _, err := os.Stat(filepath.Join(own, "cgroup.type")); !v1 && err == nil {
-		parent = filepath.Dir(own)
-	} else if !v1 {
-		must(t, os.WriteFile(filepath.Join(own, "cgroup.subtree_control"), []byte("+memory"), 0))
-	}
-	dir, err := os.MkdirTemp(parent, "aenv-test-")
-	must(t, err)
-	t.Cleanup(func() { eventually(t, func() error { return os.Remove(dir) }) })
-	c := confined{cgroup: dir, v1: v1}
-	t.Cleanup(func() {
-		if counts, err := os.ReadFile(c.file("memory.oom_control", "memory.events")); !strings.Contains(string(counts), "\noom_kill 0\n") {
-			t.Errorf("the OOM killer acted: %s %v", counts, err)
-		}
+	c.cgroup = testenv.NewCgroup(t, own, v1)
+	c.cgroup.Inside(func() {
+		c.server = newServer(t, append(args, "--memory-reserve-mb", strconv.Itoa(reserveMB), "--log-level", "debug")...)
 	})
-	must(t, os.WriteFile(c.file("memory.limit_in_bytes", "memory.max"), []byte("1G"), 0))
-	_ = os.WriteFile(c.file("memory.swappiness", "memory.swap.max"), []byte("0"), 0) // a kernel may have no swap
-
-	join := func(dir string) { must(t, os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("0"), 0)) }
-	join(dir)
-	defer join(own)
-	c.server = newServer(t, append(args, "--memory-reserve-mb", strconv.Itoa(reserveMB), "--log-level", "debug")...)
 	return c
-}
-
-func (c confined) file(v1, v2 string) string {
-	return filepath.Join(c.cgroup, map[bool]string{true: v1, false: v2}[c.v1])
 }
 
 // leave moves the limit so that about so many reserves are available.
 func (c confined) leave(reserves float64) {
-	limit := c.load().Memory.UsedBytes + int64(reserves*reserveMB)<<20
-	eventually(c.t, func() error { // v1 refuses until enough cache has gone
-		return os.WriteFile(c.file("memory.limit_in_bytes", "memory.max"), fmt.Append(nil, limit), 0)
-	})
+	c.cgroup.Limit(c.load().Memory.UsedBytes + int64(reserves*reserveMB)<<20)
 	c.load() // which has the server measure: no guest could have taken so much so fast
 }
 
@@ -143,7 +111,7 @@ func TestNodeRunsOutOfMemory(t *testing.T) {
 	idle, grower := s.create(object{"autoResume": object{"enabled": true}}), s.create(nil)
 	must(t, idle.health())
 	s.leave(4.5)
-	equal(t, s.load().Memory.Cgroup, s.cgroup)
+	equal(t, s.load().Memory.Cgroup, s.cgroup.Dir)
 	for _, vmm := range vmms(t) {
 		score, err := os.ReadFile(fmt.Sprintf("/proc/%d/oom_score_adj", vmm.pid))
 		must(t, err)
@@ -281,6 +249,8 @@ func TestHeldGuestsAreLetGo(t *testing.T) {
 	b.kill()
 	b = s.create(nil)
 	command = grow()
+	must(t, s.cmd.Process.Signal(syscall.SIGSTOP)) // so that it does not see the room that the guest will need
+	s.cgroup.Limit(1 << 30)
 	s.crash()
 	_ = command.Wait() // it broke with the server
 	eventually(t, func() error {
@@ -289,7 +259,7 @@ func TestHeldGuestsAreLetGo(t *testing.T) {
 				return fmt.Errorf("%v is still stopped", vmm)
 			}
 		}
-		return os.WriteFile(s.file("memory.limit_in_bytes", "memory.max"), []byte("1G"), 0)
+		return nil
 	})
 	s.start()
 }
