@@ -29,6 +29,7 @@ type bareVM struct {
 	spec   vmm.Spec
 	slot   *ebpf.Slot
 	envd   e2b.Envd
+	spare  vmm.Spare // its jail, until it starts
 	diff   string
 	loaded time.Time
 }
@@ -54,16 +55,20 @@ func (b *bare) prepare(index int, disk string, cleanup *undo.Stack) (_ *bareVM, 
 		URL: fmt.Sprintf("http://%s:%d", v.slot.Addr(), api.Port),
 	}
 	cleanup.Do(v.envd.HTTP.CloseIdleConnections)
+	if v.spare, err = b.Driver.Prepare(context.Background(), v.site, b.saved.Version, false); err != nil {
+		return nil, err
+	}
 	return v, nil
+}
+
+func (v *bareVM) takeSpare() (spare vmm.Spare) {
+	spare, v.spare = v.spare, nil
+	return spare
 }
 
 // restore returns when envd has answered.
 func (v *bareVM) restore(ctx context.Context) (err error) {
-	spare, err := v.floor.Driver.Prepare(ctx, v.site, v.floor.saved.Version, false)
-	if err != nil {
-		return err
-	}
-	if v.VM, err = spare.Restore(ctx, v.spec, v.floor.saved); err != nil {
+	if v.VM, err = v.takeSpare().Restore(ctx, v.spec, v.floor.saved); err != nil {
 		return err
 	}
 	v.loaded = time.Now()
@@ -75,11 +80,7 @@ func (v *bareVM) restore(ctx context.Context) (err error) {
 
 // boot returns when envd has mounted the disk.
 func (v *bareVM) boot(ctx context.Context) (err error) {
-	spare, err := v.floor.Driver.Prepare(ctx, v.site, v.floor.Driver.Version(), false)
-	if err != nil {
-		return err
-	}
-	if v.VM, err = spare.Boot(ctx, v.spec, v.floor.Kernel); err != nil {
+	if v.VM, err = v.takeSpare().Boot(ctx, v.spec, v.floor.Kernel); err != nil {
 		return err
 	}
 	if err := v.slot.Ready(); err != nil {
@@ -87,18 +88,21 @@ func (v *bareVM) boot(ctx context.Context) (err error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
 	defer cancel()
-	// A connection's own retries come a second or more apart, which would add to the floor.
-	for {
-		dialer := net.Dialer{Timeout: 200 * time.Millisecond}
-		conn, err := dialer.DialContext(ctx, "tcp", strings.TrimPrefix(v.envd.URL, "http://"))
-		if err == nil {
-			defer conn.Close()
-			return v.envd.Control(ctx, api.RouteRoot, nil)
-		}
-		if err := sleep(ctx, 20*time.Millisecond); err != nil {
-			return v.Explain(err)
-		}
+	// A connection's own retries come a second or more apart, which would add to the floor. So new
+	// ones are begun beside it, fifty for each doubling of the time.
+	listening, listens := context.WithCancel(ctx)
+	defer listens()
+	for listening.Err() == nil {
+		go func() {
+			dialer := net.Dialer{Timeout: time.Second}
+			if conn, err := dialer.DialContext(listening, "tcp", strings.TrimPrefix(v.envd.URL, "http://")); err == nil {
+				conn.Close()
+				listens()
+			}
+		}()
+		_ = sleep(listening, time.Millisecond+time.Since(v.Timeline().Born)/70) // the call below fails if ctx has ended
 	}
+	return v.envd.Control(ctx, api.RouteRoot, nil)
 }
 
 // init lets commands run. It is no part of any floor.
@@ -123,6 +127,9 @@ func (v *bareVM) snapshot(ctx context.Context) error {
 }
 
 func (v *bareVM) stop() {
+	if spare := v.takeSpare(); spare != nil {
+		spare.Discard()
+	}
 	if v.VM != nil {
 		v.Kill()
 		<-v.Done()

@@ -109,7 +109,7 @@ func newReport(cfg Config, ours *served, floor *bare) Report {
 		for _, target := range spec.targets {
 			row.Checks = append(row.Checks, target(row))
 		}
-		if stages := ours.stages[spec.name]; spec.name != rowCommand && stages != nil {
+		if stages := ours.stages[spec.name]; stages != nil {
 			row.Stages = map[string]float64{}
 			for name, spent := range stages {
 				row.Stages[name] = summarize(spent).P50

@@ -147,7 +147,8 @@ func (s *served) live(ctx context.Context, sandbox e2b.Sandbox, cleanup *undo.St
 	var snapshot string
 	return inTurn(
 		func() error {
-			return s.time(rowCommand, func() error { return run(ctx, s.Client.Envd(sandbox), "true") }, nil)
+			// It comes at once, as a user's does, and so may meet the pools' restocking.
+			return s.samples.time(rowCommand, func() error { return run(ctx, s.Client.Envd(sandbox), "true") })
 		},
 		func() (err error) {
 			snapshot, err = s.snapshot(ctx, rowSnapshot, sandbox, cleanup)

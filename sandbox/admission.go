@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 	"strings"
@@ -47,6 +48,9 @@ func (m *Manager) pauseIdle(id string, since time.Time) error {
 	if s.machine == nil || !s.record.AutoResume {
 		return admission.ErrNotIdle
 	}
+	if !s.machine.CaptureFits() { // requests would wait for as long as it did
+		return fmt.Errorf("%w for its capture", machine.ErrNoMemory)
+	}
 	restore, ok := s.machine.Withdraw(since)
 	if !ok {
 		return admission.ErrNotIdle
@@ -54,11 +58,11 @@ func (m *Manager) pauseIdle(id string, since time.Time) error {
 	defer restore()
 	deadline := s.record.EndAt
 	m.announce(id, slog.LevelWarn, "pausing an idle sandbox, since the node is short of memory")
-	if err := m.pause(s, Whole, false); err != nil || s.record.Retention == 0 {
+	if err := m.pause(s, Whole, false); err != nil {
 		return err
 	}
-	// It must not be deleted any sooner for a pause that nobody asked for.
-	return m.update(s, func(r *Record) { r.RetainedAt = deadline })
+	// It must not be deleted, or expire, any sooner for a pause that nobody asked for.
+	return m.update(s, func(r *Record) { r.RetainedAt, r.Owed = deadline, deadline })
 }
 
 // smallestFirst orders sandboxes for pausing them all: on a full node, the memory

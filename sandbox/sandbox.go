@@ -108,6 +108,9 @@ type Record struct {
 	// RetainedAt is when its retention was last changed.
 	RetainedAt time.Time `json:"retainedAt,omitzero"`
 
+	// Owed is the deadline that it had when it was paused for memory. Its resume ends no sooner.
+	Owed time.Time `json:"owed,omitzero"`
+
 	// Pointer is to its latest pause, unless it has had none or a rollback has abandoned it.
 	snapshot.Pointer
 	// DiskOnly says that its latest pause kept no memory.

@@ -111,6 +111,10 @@ func (r *Record) identity(env map[string]string) api.Init {
 func (r *Record) run(timeout time.Duration) {
 	now := time.Now().UTC()
 	r.State, r.StartedAt, r.EndAt, r.Timeout, r.Suspended = Running, now, now.Add(timeout), timeout, false
+	if r.Owed.After(r.EndAt) {
+		r.EndAt = r.Owed
+	}
+	r.Owed = time.Time{}
 }
 
 func (m *Manager) admit(record Record, vm *machine.Machine, from *snapshot.Snapshot) Info {

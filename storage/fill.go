@@ -23,8 +23,8 @@ const (
 	fillBatch = 4 << 20
 	fillPiece = 256 << 10
 
-	// maxExpected bounds the views that are kept for restores that may not come. A restore has three.
-	maxExpected = 3 * 64
+	// maxExpected bounds the views that are kept for restores that may not come. Each has one or two of its own.
+	maxExpected = 128
 )
 
 // ExpectArgs announces a restore that is likely to come.

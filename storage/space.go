@@ -66,6 +66,13 @@ func (s *space) take(n int64) (bool, error) {
 	return true, nil
 }
 
+// StagedBytes is how much memory staging holds, or zero if that cannot be told.
+func (c *Client) StagedBytes() int64 {
+	var st unix.Statfs_t
+	_ = unix.Statfs(c.dirs.staging(), &st)
+	return int64(st.Blocks-st.Bfree) * st.Bsize
+}
+
 // wake gives back n reserved bytes, and has the first in line look again.
 func (s *space) wake(n int64) {
 	s.mu.Lock()

@@ -103,6 +103,9 @@ type VM interface {
 	Freeze(ctx context.Context) error
 	// Save needs a frozen VM. It flushes the disk, but may not report a failed flush.
 	Save(ctx context.Context) (Diff, error)
+	// MostZeros bounds the pages that a Save would write though the VMM has no memory
+	// for them, in bytes. It may be called at any time.
+	MostZeros(memoryBytes int64) (int64, error)
 	// SaveFull writes all of a frozen VM's memory to the file that it names, for
 	// comparison in benchmarks. No Save may follow it.
 	SaveFull(ctx context.Context) (string, error)

@@ -47,6 +47,7 @@ func (n *node) startAdmission(context.Context) error {
 			n.runtime.DrainPools()
 			n.squeeze(ctx)
 		},
+		Staged:  n.storage.StagedBytes,
 		Reserve: int64(n.admission.reserveMB) << 20, QueueTimeout: n.admission.queueTimeout,
 	})
 	if err != nil {

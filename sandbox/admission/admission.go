@@ -55,6 +55,8 @@ type Config struct {
 	Pausable func() map[Guest]Pause
 	// Reclaim takes back what costs no one anything.
 	Reclaim func(context.Context)
+	// Staged is the memory that captures hold until they are durable. It may be nil.
+	Staged func() int64
 	// Reserve is the unit of the levels, in bytes. Zero follows the node's size.
 	Reserve int64
 	// QueueTimeout is how long a start waits for memory.
@@ -84,6 +86,7 @@ type state struct {
 	reserve  int64
 	promised int64 // to guests that have yet to grow
 	staging  int64 // to captures under way
+	unread   int64 // to those that have ended since, which it may or may not show
 }
 
 // line is what is left when a level begins.
@@ -131,6 +134,9 @@ func (c *Controller) measure() error {
 	defer c.mu.Unlock()
 	if err == nil && !at.Before(c.at) {
 		c.Reading, c.at, c.reserve = reading, at, c.cfg.Reserve
+		if !at.Before(c.captured) {
+			c.unread = 0
+		}
 		if c.reserve == 0 {
 			c.reserve = min(max(reading.Total/64, 64<<20), 4<<30)
 		}

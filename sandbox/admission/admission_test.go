@@ -33,6 +33,7 @@ type node struct {
 	other  int64 // used by anything but guests
 	mapped int64 // of that
 	spare  int64 // of that, what reclaiming frees
+	staged int64 // of that, what commits will
 	guests []*guest
 	reads  int
 	least  int64 // that was ever left
@@ -58,6 +59,7 @@ func onNode(t *testing.T, test func(*node)) {
 		var err error
 		n.Controller, err = New(Config{
 			Read: n.read, Notices: n.notices, Joined: n.joined, Guests: n.list, Pausable: n.pausable, Reserve: 100 * mib, QueueTimeout: 30 * time.Second,
+			Staged: func() int64 { return get(n, &n.staged) },
 			Reclaim: func(context.Context) {
 				n.do(func() { n.other, n.spare = n.other-n.spare, 0 })
 				n.note("reclaim")
@@ -405,6 +407,33 @@ func TestNoKillWithoutNeed(t *testing.T) {
 		n.leave(10)
 		time.Sleep(time.Minute)
 		n.want("reclaim, kill large")
+	})
+}
+
+func TestNoKillForWhatStagingWillGiveBack(t *testing.T) {
+	onNode(t, func(n *node) {
+		n.add(guest{name: "large", has: 500})
+		time.Sleep(time.Hour)
+		n.do(func() { n.staged = 500 * mib })
+		n.leave(90)
+		n.add(guest{name: "slow", wants: 10, rate: 1})
+		time.Sleep(time.Minute)
+		n.want("reclaim, hold slow")
+	})
+}
+
+func TestACaptureIsNotCountedTwice(t *testing.T) {
+	onNode(t, func(n *node) {
+		n.leave(1000)
+		copied, err := n.AdmitCapture(t.Context(), 800*mib)
+		if err != nil {
+			t.Fatal(err)
+		}
+		n.leave(200)
+		copied()
+		if w := (watcher{Controller: n.Controller}); w.demand().waiting || w.seen.Obtainable != 200*mib || n.CaptureFits(100*mib) {
+			t.Errorf("the watcher sees %+v", w.seen)
+		}
 	})
 }
 

@@ -76,6 +76,8 @@ func (w *watcher) resolveCrisis(d demand) {
 	case s.Obtainable-s.staging >= s.reserve*3/2, w.level != Critical && (overdue || len(c.held) == 0), overdue && s.Obtainable >= s.reserve:
 		w.letGo()
 	case c.dying != nil && w.now.Sub(c.killed) < deathTime:
+	case overdue && s.Obtainable >= s.reserve/4 && w.cfg.Staged != nil && s.Obtainable+w.cfg.Staged() >= s.reserve*3/2:
+		w.letGo() // the shortage will pass by itself
 	case overdue || s.Obtainable < s.reserve/4:
 		w.kill()
 	}
@@ -100,10 +102,14 @@ func (w *watcher) kill() {
 			ended[guest] = true
 			continue
 		}
-		if grower == nil || g.grown() > grower.grown() {
+		// One that is being paused is about to give its memory back, and comes last.
+		outranks := func(other *tracked, more bool) bool {
+			return other == nil || other.pausing && !g.pausing || other.pausing == g.pausing && more
+		}
+		if outranks(grower, grower != nil && g.grown() > grower.grown()) {
 			grower = g
 		}
-		if largest == nil || g.size() > largest.size() {
+		if outranks(largest, largest != nil && g.size() > largest.size()) {
 			largest = g
 		}
 	}

@@ -48,10 +48,19 @@ func (c *Controller) setServing(serving bool) {
 func (c *Controller) drift() int64 { return int64(min(time.Since(c.at).Seconds()*c.growth, 1<<60)) }
 
 // surplus is what would be left above a level if all that was promised were taken.
-func (s state) surplus(l Level) int64 { return s.Available - s.promised - s.staging - s.line(l) }
+func (s state) surplus(l Level) int64 {
+	return s.Available - s.promised - s.staging - s.unread - s.line(l)
+}
 
 // captureRoom reaches into the reserve, since a pause is how memory is won back.
-func (s state) captureRoom() int64 { return s.Obtainable - s.staging - s.reserve/2 }
+func (s state) captureRoom() int64 { return s.Obtainable - s.staging - s.unread - s.reserve/2 }
+
+// CaptureFits reports whether the last reading left room for a capture of this size.
+func (c *Controller) CaptureFits(bytes int64) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return bytes <= c.captureRoom()
+}
 
 // Roomy reports whether the node is a reserve away from reclaiming.
 func (c *Controller) Roomy() bool {
@@ -95,7 +104,7 @@ func (c *Controller) AdmitCapture(ctx context.Context, bytes int64) (copied func
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.staging, c.captured = c.staging-bytes, time.Now()
-		c.Available, c.Obtainable = c.Available-bytes, c.Obtainable-bytes // until a reading shows it
+		c.unread += bytes
 	}, nil
 }
 

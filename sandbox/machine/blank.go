@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"agentenv/envd/api"
+	"agentenv/internal/stage"
 	"agentenv/snapshot"
 	"agentenv/vmm"
 )
@@ -159,10 +160,10 @@ func (b *blanks) add(snap *snapshot.Snapshot) error {
 
 // Unmounted starts a machine of disk's shape whose guest has the disk but has not mounted it.
 func (r *Runtime) Unmounted(ctx context.Context, disk *snapshot.Snapshot, identity api.Init) (*Machine, error) {
-	return r.unmounted(ctx, disk, identity, false)
+	return r.unmounted(ctx, disk, identity, once)
 }
 
-func (r *Runtime) unmounted(ctx context.Context, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
+func (r *Runtime) unmounted(ctx context.Context, disk *snapshot.Snapshot, identity api.Init, why demand) (*Machine, error) {
 	blank, err := r.blank(ctx, disk.Shape)
 	if err != nil {
 		return nil, err
@@ -170,20 +171,23 @@ func (r *Runtime) unmounted(ctx context.Context, disk *snapshot.Snapshot, identi
 	defer blank.Release()
 	defaults := disk.Defaults.With(defaultsOf(identity))
 	identity.EnvVars, identity.DefaultUser, identity.DefaultWorkdir = defaults.Env, defaults.User, defaults.Workdir
-	m, err := r.restore(ctx, blank, disk, identity, popular)
+	m, err := r.restore(ctx, blank, disk, identity, why)
 	if err == nil {
 		m.unmounted = true
 	}
 	return m, err
 }
 
-func (r *Runtime) startFromDisk(ctx context.Context, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
-	m, err := r.unmounted(ctx, disk, identity, popular)
+func (r *Runtime) startFromDisk(ctx context.Context, disk *snapshot.Snapshot, identity api.Init, why demand) (*Machine, error) {
+	m, err := r.unmounted(ctx, disk, identity, why)
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, restoreTimeout)
 	defer cancel()
+	clock := why.clock("mount")
+	defer clock.Stop()
+	defer clock.Lap(stage.Guest)
 	if err := m.control(ctx, api.RouteRoot, nil); err != nil {
 		return nil, m.abandon(fmt.Errorf("the guest could not mount its disk: %w", err))
 	}

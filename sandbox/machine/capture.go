@@ -52,6 +52,12 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	defer clock.Stop()
 	m.busy.Lock()
 	defer m.busy.Unlock()
+	// Memory comes first: a capture that waits for it must leave staging to the pauses that would free some.
+	done, err := m.admitCapture(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	release, err := m.rt.storage.Reserve(ctx, m.current.MemoryBytes()+stateAllowance)
 	if err != nil {
 		return nil, err
@@ -62,12 +68,6 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 		return nil, err
 	}
 	clock.Lap("writeback")
-	done, err := m.admitCapture(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer done()
-	clock.Lap("queue")
 
 	next, state, err := m.freezeAndCut(clock)
 	if err != nil {

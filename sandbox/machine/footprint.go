@@ -126,23 +126,35 @@ func (m *Machine) noteDial() {
 	}
 }
 
-// CaptureBytes is about how much memory that a capture of a VMM with this footprint takes.
+// CaptureBytes is about how much memory that a capture of a VMM with this footprint takes, if it has discarded none.
 func CaptureBytes(p hostmem.Process) int64 { return p.Written + stateAllowance }
+
+// captureBytes is about the most that a capture takes. Where memory is plentiful, no closer figure is worth its time.
+func (m *Machine) captureBytes() int64 {
+	most := m.memoryBytes + stateAllowance
+	if m.rt.gate.CaptureFits(4 * most) {
+		return most
+	}
+	// The capture will say so if the VMM has gone.
+	p, _ := m.Footprint()
+	zeros, _ := m.vm.MostZeros(m.memoryBytes)
+	return min(CaptureBytes(p)+zeros, most)
+}
+
+// CaptureFits reports whether a capture would find memory without waiting.
+func (m *Machine) CaptureFits() bool { return m.rt.gate.CaptureFits(m.captureBytes()) }
 
 // admitCapture waits for memory to stage the guest's pages in, and keeps the
 // VMM from being held until done is called.
 func (m *Machine) admitCapture(ctx context.Context) (done func(), err error) {
-	copied := func() {}
-	if gate, ok := m.rt.gate.(CaptureGate); ok {
-		ctx, cancel := m.WhileAlive(ctx)
-		defer cancel()
-		p, _ := m.Footprint() // the capture will say so if the VMM has gone
-		if copied, err = gate.AdmitCapture(ctx, min(CaptureBytes(p), m.current.MemoryBytes()+stateAllowance)); err != nil {
-			if m.exited() {
-				err = m.Explain(ErrStopped)
-			}
-			return nil, err
+	ctx, cancel := m.WhileAlive(ctx)
+	defer cancel()
+	copied, err := m.rt.gate.AdmitCapture(ctx, m.captureBytes())
+	if err != nil {
+		if m.exited() {
+			err = m.Explain(ErrStopped)
 		}
+		return nil, err
 	}
 	m.strain.set(func() { m.strain.capturing = true })
 	m.LetGo()

@@ -16,12 +16,11 @@ type Gate interface {
 	Admit(ctx context.Context, shape vmm.Shape) (started func(), err error)
 	// Roomy reports whether there is memory to spare for guests that nobody has asked for yet.
 	Roomy() bool
-}
 
-// CaptureGate is a Gate that captures pass too, since staging is memory.
-type CaptureGate interface {
-	// AdmitCapture waits for room to copy so many bytes. copied is called once that is done or has failed.
+	// AdmitCapture waits for room to stage so many bytes. copied is called once that is done or has failed.
 	AdmitCapture(ctx context.Context, bytes int64) (copied func(), err error)
+	// CaptureFits reports whether AdmitCapture would have had room, at the last reading.
+	CaptureFits(bytes int64) bool
 }
 
 // UseGate has every start pass g. No start may be under way.
@@ -29,5 +28,7 @@ func (r *Runtime) UseGate(g Gate) { r.gate = g }
 
 type openGate struct{}
 
-func (openGate) Admit(context.Context, vmm.Shape) (func(), error) { return func() {}, nil }
-func (openGate) Roomy() bool                                      { return true }
+func (openGate) Admit(context.Context, vmm.Shape) (func(), error)    { return func() {}, nil }
+func (openGate) AdmitCapture(context.Context, int64) (func(), error) { return func() {}, nil }
+func (openGate) CaptureFits(int64) bool                              { return true }
+func (openGate) Roomy() bool                                         { return true }

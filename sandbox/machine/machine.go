@@ -21,8 +21,9 @@ type Machine struct {
 	id          string
 	origins     []*snapshot.Snapshot // hold the layers that it starts on
 	startMemory []string             // the layers of the file that the VMM maps
-	unmounted   bool                 // its guest has not been given its disk as a root
-	popularDisk bool                 // others are likely to start on the same disk, and to read the same of it
+	memoryBytes int64
+	unmounted   bool // its guest has not been given its disk as a root
+	popularDisk bool // others are likely to start on the same disk, and to read the same of it
 
 	vm    vmm.VM
 	disk  *storage.Attachment

@@ -47,6 +47,7 @@ func topOf(layers []string) string {
 func (r *Runtime) openPools(limits Pools) {
 	makers, roomy := max(1, runtime.NumCPU()/4), func() bool { return r.gate.Roomy() }
 	r.idle = limits.Idle
+	r.open, r.closing = context.WithCancel(context.Background())
 	r.berths = pool.New[release](pool.Config[*berth]{
 		Name: "spare", Limit: limits.Spare, Makers: makers, Idle: limits.Idle, Roomy: roomy, Busy: r.work.add, Discard: (*berth).discard,
 	})
@@ -59,8 +60,8 @@ func (r *Runtime) openPools(limits Pools) {
 }
 
 // takeBerth makes one if the pool has none. done is for when the machine has started, or failed to.
-func (r *Runtime) takeBerth(of release) (b *berth, done func(), err error) {
-	b, ok, done := r.berths.Take(of, func() pool.Recipe[*berth] {
+func (r *Runtime) takeBerth(ctx context.Context, of release) (b *berth, done func(), err error) {
+	b, ok, done := r.berths.Take(ctx, of, func() pool.Recipe[*berth] {
 		return pool.Recipe[*berth]{Make: func() (*berth, error) { return r.newBerth(of) }}
 	})
 	if !ok {
@@ -70,8 +71,8 @@ func (r *Runtime) takeBerth(of release) (b *berth, done func(), err error) {
 }
 
 // takeWarm returns a frozen guest of snap that has no identity yet, or nil.
-func (r *Runtime) takeWarm(snap *snapshot.Snapshot) (m *Machine, done func()) {
-	m, _, done = r.warm.Take(warmKeyOf(snap.Manifest), func() pool.Recipe[*Machine] {
+func (r *Runtime) takeWarm(ctx context.Context, snap *snapshot.Snapshot) (m *Machine, done func()) {
+	m, _, done = r.warm.Take(ctx, warmKeyOf(snap.Manifest), func() pool.Recipe[*Machine] {
 		return pool.Recipe[*Machine]{Make: func() (*Machine, error) { return r.prewarm(snap) }, Release: snap.Hold().Release}
 	})
 	return m, done
@@ -79,11 +80,13 @@ func (r *Runtime) takeWarm(snap *snapshot.Snapshot) (m *Machine, done func()) {
 
 // prewarm runs a guest until it has answered once, so that the pages and code of an answer are at hand.
 func (r *Runtime) prewarm(snap *snapshot.Snapshot) (*Machine, error) {
-	ctx, cancel := context.WithTimeout(context.WithValue(context.Background(), prewarming{}, true), restoreTimeout)
+	ctx, cancel := context.WithTimeout(r.open, restoreTimeout)
 	defer cancel()
-	m, err := r.restoreAny(ctx, snap, api.Init{}, true)
+	m, err := r.restoreAny(ctx, snap, api.Init{}, ahead)
 	if err != nil {
-		slog.Warn("could not restore a guest ahead of need", "snapshot", snap.ID, "error", err)
+		if r.open.Err() == nil {
+			slog.Warn("could not restore a guest ahead of need", "snapshot", snap.ID, "error", err)
+		}
 		return nil, err
 	}
 	m.busy.Lock()
@@ -93,9 +96,6 @@ func (r *Runtime) prewarm(snap *snapshot.Snapshot) (*Machine, error) {
 	}
 	return m, nil
 }
-
-// prewarming marks the context of a restore that nobody waits for.
-type prewarming struct{}
 
 // assign gives a warm guest its identity, and a clock and entropy that are fresh again.
 func (m *Machine) assign(ctx context.Context, identity api.Init, clock *stage.Clock) error {

@@ -53,10 +53,12 @@ type Runtime struct {
 	gate      Gate
 	inUse     roster
 
-	berths *pool.Pool[release, *berth]
-	warm   *pool.Pool[warmKey, *Machine]
-	idle   time.Duration
-	work   work // teardowns and restocking
+	berths  *pool.Pool[release, *berth]
+	warm    *pool.Pool[warmKey, *Machine]
+	idle    time.Duration
+	open    context.Context // ends with Close
+	closing context.CancelFunc
+	work    work // teardowns and restocking
 
 	nextUID  atomic.Uint32
 	starting chan struct{} // bounds starts, so that a burst does not make every one of them late
@@ -84,6 +86,7 @@ func (r *Runtime) Settle() { r.work.wait() }
 
 // Close empties the pools, and returns once every machine has been stopped and has given back all it had.
 func (r *Runtime) Close() {
+	r.closing()
 	r.warm.Close()
 	r.berths.Close()
 	r.work.wait()
@@ -96,10 +99,13 @@ func (r *Runtime) Close() {
 // restored again, and so is worth keeping cached and warm. A snapshot that is only
 // a disk is given to the blank snapshot of its shape.
 func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
+	if !popular {
+		return r.restoreAny(ctx, snap, identity, once)
+	}
 	// A disk's default user and directory are made as it is mounted, which a warm guest has done.
-	if popular && identity.DefaultUser == "" && identity.DefaultWorkdir == "" {
+	if identity.DefaultUser == "" && identity.DefaultWorkdir == "" {
 		clock := stage.Start("warm_start")
-		m, done := r.takeWarm(snap)
+		m, done := r.takeWarm(ctx, snap)
 		defer done()
 		if m != nil {
 			defer clock.Stop()
@@ -112,35 +118,44 @@ func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity
 			slog.Warn("a warm guest failed, so another is restored", "snapshot", snap.ID, "error", err)
 		}
 	}
-	return r.restoreAny(ctx, snap, identity, popular)
+	return r.restoreAny(ctx, snap, identity, often)
 }
 
-func (r *Runtime) restoreAny(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
-	if snap.DiskOnly() {
-		return r.startFromDisk(ctx, snap, identity, popular)
-	}
-	return r.restore(ctx, snap, snap, identity, popular)
-}
+// demand is why a snapshot is being restored.
+type demand int
 
-// clockOf times a start, apart from the others if nobody waits for it.
-func clockOf(ctx context.Context, operation string) *stage.Clock {
-	if ctx.Value(prewarming{}) != nil {
+const (
+	once  demand = iota
+	often        // others are likely to start from it too
+	ahead        // likewise, and this start is for the pool
+)
+
+// clock times a start, apart from the others if nobody waits for it.
+func (d demand) clock(operation string) *stage.Clock {
+	if d == ahead {
 		operation = "prewarm"
 	}
 	return stage.Start(operation)
 }
 
+func (r *Runtime) restoreAny(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, why demand) (*Machine, error) {
+	if snap.DiskOnly() {
+		return r.startFromDisk(ctx, snap, identity, why)
+	}
+	return r.restore(ctx, snap, snap, identity, why)
+}
+
 // restore starts a machine with snap's memory and VMM state, and disk's disk.
-// popular is said of disk. If snap is another it is a blank, and those always are.
-func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
-	clock := clockOf(ctx, "restore")
+// why is said of disk. If snap is another it is a blank, and those are always in demand.
+func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, identity api.Init, why demand) (*Machine, error) {
+	clock := why.clock("restore")
 	defer clock.Stop()
 	saved, err := snap.Saved()
 	if err != nil {
 		return nil, err
 	}
 	clock.Lap("state")
-	wanted := ctx.Value(prewarming{}) == nil
+	wanted, popular := why != ahead, why != once
 	if wanted { // the pool bounds the others itself, and makes none when memory is short
 		done, err := r.awaitTurn(ctx, snap.Shape)
 		if err != nil {
@@ -197,7 +212,7 @@ func (r *Runtime) awaitTurn(ctx context.Context, shape vmm.Shape) (done func(), 
 }
 
 func (m *Machine) wake(ctx context.Context, saved vmm.Saved, identity api.Init, popular bool, clock *stage.Clock) error {
-	b, done, err := m.rt.takeBerth(release{m.current.VMM, saved.Version})
+	b, done, err := m.rt.takeBerth(ctx, release{m.current.VMM, saved.Version})
 	defer done()
 	if err != nil {
 		return err
@@ -225,7 +240,7 @@ func (m *Machine) boot(ctx context.Context, g Guest) error {
 
 // newMachine prepares a machine on from's layers, which origins hold.
 func (r *Runtime) newMachine(from snapshot.Manifest, origins ...*snapshot.Snapshot) *Machine {
-	return &Machine{rt: r, origins: origins, startMemory: from.Memory, current: from}
+	return &Machine{rt: r, origins: origins, startMemory: from.Memory, memoryBytes: from.MemoryBytes(), current: from}
 }
 
 func (r *Runtime) newUID() int { return firstUID + int(r.nextUID.Add(1)%uidCount) }

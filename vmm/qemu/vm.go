@@ -43,6 +43,8 @@ func (v *vm) Save(ctx context.Context) (vmm.Diff, error) {
 	return diff, err
 }
 
+func (v *vm) MostZeros(int64) (int64, error) { return 0, nil }
+
 func (v *vm) SaveFull(ctx context.Context) (string, error) {
 	return v.save(ctx, fullFile, (*mapping).all)
 }

@@ -6,6 +6,7 @@
 package pool
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"time"
@@ -81,14 +82,22 @@ func New[K comparable, T any](cfg Config[T]) *Pool[K, T] {
 	return &Pool[K, T]{Config: cfg, shelves: map[K]*shelf[T]{}}
 }
 
-// Take returns a thing of key's kind, if there is one or one is being made. recipe is called
+// Take returns a thing of key's kind, if there is one or one is finished before ctx ends. recipe is called
 // only for a kind that is new, under the pool's lock. The caller calls done once the work that it
 // needed the thing for is over, so that restocking does not compete with that.
-func (p *Pool[K, T]) Take(key K, recipe func() Recipe[T]) (thing T, ok bool, done func()) {
+func (p *Pool[K, T]) Take(ctx context.Context, key K, recipe func() Recipe[T]) (thing T, ok bool, done func()) {
 	s, it := p.take(key, recipe)
 	if it != nil {
-		<-it.done
-		thing, ok = it.thing, it.err == nil
+		select {
+		case <-it.done:
+			thing, ok = it.thing, it.err == nil
+		case <-ctx.Done():
+			p.spawn(func() {
+				if <-it.done; it.err == nil {
+					p.Discard(it.thing)
+				}
+			})
+		}
 	}
 	takes.WithLabelValues(p.Name, map[bool]string{true: "hit", false: "miss"}[ok]).Inc()
 	start := time.Now()

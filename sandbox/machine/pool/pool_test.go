@@ -1,6 +1,7 @@
 package pool
 
 import (
+	"context"
 	"errors"
 	"math/rand/v2"
 	"sync"
@@ -64,7 +65,9 @@ func (r *rig) burst(kind string, count int) int64 {
 	var takers sync.WaitGroup
 	for range count {
 		takers.Go(func() {
-			it, ok, done := r.Take(kind, func() Recipe[*thing] { return r.recipe(kind) })
+			ctx, cancel := context.WithTimeout(r.t.Context(), makeTime/2)
+			defer cancel()
+			it, ok, done := r.Take(ctx, kind, func() Recipe[*thing] { return r.recipe(kind) })
 			defer done()
 			if !ok {
 				time.Sleep(makeTime)
