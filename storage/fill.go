@@ -17,7 +17,7 @@ import (
 const (
 	// wakingBytes is how much of the start of an ancestor's trace is filled in.
 	wakingBytes = 24 << 20
-	// A capture's own pages are those in use, and are filled in if they come to at most changedBytes.
+	// The pages of the latest captures are those in use. As many captures are filled in as fit changedBytes.
 	changedBytes = 24 << 20
 	// fillBatch is how much of a trace is put in order of address, to make longer runs.
 	fillBatch = 4 << 20
@@ -160,12 +160,15 @@ func (t *viewTable) wakingSet(v *view) (ranges []layer.Range) {
 			break
 		}
 	}
-	var changed int64
-	for _, e := range v.top.Extents() {
-		changed += e.Length
-	}
-	if changed <= changedBytes {
-		for _, e := range v.top.Extents() {
+	room = changedBytes
+	for _, l := range slices.Backward(v.parts[1:]) {
+		for _, e := range l.Extents() {
+			room -= e.Length
+		}
+		if room < 0 {
+			break
+		}
+		for _, e := range l.Extents() {
 			add(e.Offset/tracePage, e.Length/tracePage)
 		}
 	}

@@ -38,7 +38,7 @@ type view struct {
 	open  sync.Once
 	err   error
 	stack *layer.Stack
-	top   layer.Layer
+	parts []layer.Layer // of stack
 	built atomic.Bool
 	path  string      // of the exported file
 	ahead *prefetcher // may be nil
@@ -153,9 +153,7 @@ func (t *viewTable) build(v *view, size int64, export bool) error {
 	if err := opening.Wait(); err != nil {
 		return err
 	}
-	if v.stack = layer.NewStack(size, layers...); len(layers) > 0 {
-		v.top = layers[len(layers)-1]
-	}
+	v.stack, v.parts = layer.NewStack(size, layers...), layers
 	if v.ahead != nil {
 		v.ahead.opened(v.stack)
 	}
