@@ -37,10 +37,12 @@ def test():
 
         def test_compile(self):
             scope = {}
-            exec(compile("def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)", "fib", "exec"), scope)
+            source = "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)"
+            exec(compile(source, "fib", "exec"), scope)
             self.assertEqual(scope["fib"](15), 610)
 
-    result = unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase(Programs))
+    suite = unittest.defaultTestLoader.loadTestsFromTestCase(Programs)
+    result = unittest.TextTestRunner().run(suite)
     sys.exit(not result.wasSuccessful())
 
 
