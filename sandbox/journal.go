@@ -29,18 +29,24 @@ func (j *journal) add(id string, event api.Event) {
 	j.host.change(id, func(l *eventLog) { l.add(maxHostBytes, event) })
 }
 
-// addGuest takes a guest's latest events, oldest first. Those held from before
-// the first of them stay, since the guest may have forgotten them.
+// addGuest takes a guest's latest events, oldest first. Those held from other
+// moments stay, since the guest may have forgotten them or been rolled back.
 func (j *journal) addGuest(id string, latest []api.Event) {
 	if len(latest) == 0 {
 		return
 	}
 	j.guest.change(id, func(l *eventLog) {
-		earlier := slices.DeleteFunc(l.events, func(e api.Event) bool { return !e.Time.Before(latest[0].Time) })
+		all := append(slices.DeleteFunc(l.events, func(e api.Event) bool {
+			_, repeated := slices.BinarySearchFunc(latest, e, byTime)
+			return repeated
+		}), latest...)
+		slices.SortStableFunc(all, byTime)
 		l.events, l.bytes = nil, 0
-		l.add(maxGuestBytes, append(earlier, latest...)...)
+		l.add(maxGuestBytes, all...)
 	})
 }
+
+func byTime(a, b api.Event) int { return a.Time.Compare(b.Time) }
 
 // end starts the time for which a log outlives its sandbox.
 func (j *journal) end(id string) {

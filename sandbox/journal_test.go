@@ -39,6 +39,19 @@ func TestLogMergesAndKeepsWhatAGuestForgot(t *testing.T) {
 	wantLog(t, &m, "a", "created", "one", "two", "paused", "three")
 }
 
+func TestLogKeepsAnEpisodeThatWasRolledBack(t *testing.T) {
+	var m Manager
+	m.journal.add("a", at(1, "created"))
+	m.journal.addGuest("a", []api.Event{at(2, "saved"), at(2, "saved too"), at(3, "abandoned")})
+	m.journal.add("a", at(4, "rolled back"))
+	m.journal.addGuest("a", []api.Event{at(2, "saved"), at(2, "saved too")})
+	wantLog(t, &m, "a", "created", "saved", "saved too", "abandoned", "rolled back")
+	for range 2 {
+		m.journal.addGuest("a", []api.Event{at(2, "saved"), at(2, "saved too"), at(5, "anew")})
+		wantLog(t, &m, "a", "created", "saved", "saved too", "abandoned", "rolled back", "anew")
+	}
+}
+
 func TestLogOutlivesItsSandboxForAWhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var m Manager
