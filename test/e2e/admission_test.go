@@ -112,7 +112,7 @@ func TestNodeRunsOutOfMemory(t *testing.T) {
 	must(t, idle.health())
 	s.leave(4.5)
 	equal(t, s.load().Memory.Cgroup, s.cgroup.Dir)
-	for _, vmm := range vmms(t) {
+	for _, vmm := range awaitVMMs(t, 2) {
 		score, err := os.ReadFile(fmt.Sprintf("/proc/%d/oom_score_adj", vmm.pid))
 		must(t, err)
 		equal(t, string(score), "1000\n")

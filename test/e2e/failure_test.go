@@ -77,13 +77,25 @@ func TestFailedCaptureUndoesItself(t *testing.T) {
 	b.recall("first", "second", "third")
 }
 
+// awaitVMMs returns the VMMs of so many running sandboxes, once spares and those of paused ones have gone.
+func awaitVMMs(t testing.TB, sandboxes int) (running []process) {
+	t.Helper()
+	eventually(t, func() error {
+		if running = vmms(t); len(running) != sandboxes {
+			return fmt.Errorf("%d sandboxes have the VMMs %v", sandboxes, running)
+		}
+		return nil
+	})
+	return running
+}
+
 func TestARestoreThatDiesIsTriedAgain(t *testing.T) {
 	slowInLab(t)
 	s := newServer(t)
 	// A kill may come only after the guest has answered, and then it takes another round.
 	eventually(t, func() error {
 		earlier := map[int]bool{}
-		for _, p := range vmms(t) {
+		for _, p := range awaitVMMs(t, len(s.list("state=running"))) {
 			earlier[p.pid] = true
 		}
 		created := make(chan error, 1)
@@ -209,9 +221,7 @@ func TestLostSandboxesSayWhy(t *testing.T) {
 	b.pause()
 	b.resume()
 	b.remember("later", 1)
-	running := vmms(t)
-	equal(t, len(running), 1)
-	must(t, syscall.Kill(running[0].pid, syscall.SIGKILL))
+	must(t, syscall.Kill(awaitVMMs(t, 1)[0].pid, syscall.SIGKILL))
 	b.awaitStatus(410)
 	refused(t, b.health(), 502, "was not found")
 	err := s.try("POST", b.Path()+"/connect", nil)

@@ -82,7 +82,7 @@ func TestSandboxesAreApart(t *testing.T) {
 	}
 
 	uids := map[uint32]bool{0: true}
-	for _, p := range vmms(t) {
+	for _, p := range awaitVMMs(t, 3) {
 		st, err := os.Stat(fmt.Sprintf("/proc/%d", p.pid))
 		must(t, err)
 		uids[st.Sys().(*syscall.Stat_t).Uid] = true

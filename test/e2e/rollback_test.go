@@ -138,7 +138,7 @@ func TestRollbackFromAnyState(t *testing.T) {
 	b.pause()
 	b.resume()
 	for range 2 {
-		must(t, syscall.Kill(vmms(t)[0].pid, syscall.SIGKILL))
+		must(t, syscall.Kill(awaitVMMs(t, 1)[0].pid, syscall.SIGKILL))
 		b.awaitStatus(410)
 		_, offer, _ := strings.Cut(s.try("GET", b.Path(), nil).Error(), "kept as the template ")
 		b.rollback(strings.Trim(offer, `"`))
