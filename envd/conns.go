@@ -8,11 +8,15 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"agentenv/envd/wire"
 )
+
+// closeWait is how long a closed connection waits for its last acknowledgements.
+const closeWait = 2 * time.Second
 
 // hostConns knows the open connections that came from the host.
 type hostConns struct {
@@ -21,7 +25,7 @@ type hostConns struct {
 	open     map[*hostConn]struct{}
 }
 
-// hostConn is a connection from the host. It leaves its set when it is closed,
+// hostConn is a connection from the host. It leaves its set when its socket is closed,
 // which covers a hijacked one too.
 type hostConn struct {
 	*net.TCPConn
@@ -33,6 +37,7 @@ type hostConn struct {
 	cancel context.CancelFunc
 
 	written, acknowledged atomic.Uint64
+	closing               atomic.Bool
 }
 
 func (s *hostConns) add(tcp *net.TCPConn) *hostConn {
@@ -70,7 +75,26 @@ func (c *hostConn) Acknowledged() uint64 {
 	return c.acknowledged.Load()
 }
 
+// Close ends the stream at once. If some of it is on its way, the socket stays until
+// the peer hangs up or closeWait is over, since only a socket can say what has arrived.
 func (c *hostConn) Close() error {
+	if c.closing.Swap(true) {
+		return nil
+	}
+	if c.Acknowledged() >= c.Written() || c.CloseWrite() != nil {
+		return c.closeSocket()
+	}
+	c.cancel()
+	go func() {
+		timer := time.AfterFunc(closeWait, func() { _ = c.closeSocket() })
+		defer timer.Stop()
+		_, _ = io.Copy(io.Discard, c.TCPConn) // a reset will do as well as an end
+		_ = c.closeSocket()
+	}()
+	return nil
+}
+
+func (c *hostConn) closeSocket() error {
 	c.Acknowledged()
 	c.set.mu.Lock()
 	delete(c.set.open, c)
@@ -92,8 +116,8 @@ func (s *hostConns) abortBefore(live *hostConn) {
 	}
 	s.mu.Unlock()
 	for _, c := range stale {
-		_ = c.SetLinger(0) // fails only if it is closed already
-		c.Close()
+		_ = c.SetLinger(0) // both fail only if it is closed already
+		_ = c.closeSocket()
 	}
 }
 

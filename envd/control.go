@@ -108,7 +108,9 @@ func (s *Server) init(w http.ResponseWriter, r *http.Request) error {
 		return fmt.Errorf("reseed: %w", err)
 	}
 	s.identity.Apply(&init)
-	s.events.BelongTo(init.SandboxID)
+	if init.SandboxID != "" { // or it is a build, or a warm guest that may yet become any sandbox
+		s.events.BelongTo(init.SandboxID)
+	}
 	s.conns.abortBefore(hostConnOf(r))
 	return nil
 }

@@ -125,7 +125,12 @@ func (w withToken) RoundTrip(r *http.Request) (*http.Response, error) {
 // init completes init and sends it over a new connection, as the host does after a restore.
 func (g *guest) init(init api.Init) {
 	g.Helper()
-	init.UnixNano, init.Entropy, init.SandboxID, init.TemplateID = 5, []byte("seed"), "sbx", "tpl"
+	g.initAs("sbx", init)
+}
+
+func (g *guest) initAs(id string, init api.Init) {
+	g.Helper()
+	init.UnixNano, init.Entropy, init.SandboxID, init.TemplateID = 5, []byte("seed"), id, "tpl"
 	if init.AccessToken == "" {
 		init.AccessToken = token
 	}

@@ -217,6 +217,80 @@ func TestAnUnheardExitOutlastsOthers(t *testing.T) {
 	wantCode(t, err, connect.CodeNotFound)
 }
 
+// The reader's socket is small and unread, so the exit is written but not acknowledged.
+func TestAnExitInABrokenConnectionIsUnheard(t *testing.T) {
+	g := newPromptGuest(t)
+	old := g.dialing(2 << 10).start(script(gated + "seq 4000; exit 5"))
+	g.open()
+	g.awaitEnd(old)
+	for range 256 {
+		g.start(&pb.StartRequest{Process: &pb.ProcessConfig{Cmd: "true"}}).wait()
+	}
+	g.init(api.Init{})
+	if old.drain() == nil {
+		t.Fatal("the old stream was not broken")
+	}
+	c := g.reconnect(old.selector()).wait()
+	equal(t, []any{strings.HasSuffix(c.stdout, "\n4000\n"), c.end.ExitCode}, []any{true, int32(5)})
+}
+
+// The reader's socket is small, so envd is done with the stream before most of it has arrived.
+func TestAStreamThatClosesItsConnectionIsNotRepeated(t *testing.T) {
+	g := newPromptGuest(t)
+	conn := g.dialing(2 << 10)
+	transport := conn.http.Transport.(withToken)
+	transport.DisableKeepAlives = true
+	first := conn.start(script(gated + "seq 4000; exit 5"))
+	g.open()
+	g.awaitEnd(first)
+	equal(t, first.wait().stdout == numbers(4000), true)
+	c := g.reconnect(first.selector()).wait()
+	equal(t, []int{len(c.stdout), int(c.end.ExitCode)}, []int{0, 5})
+}
+
+func TestOnlyABuildsCommandsAreForgotten(t *testing.T) {
+	for name, test := range map[string]struct {
+		ids  []string // the first is that of the guest that runs the commands
+		kept bool
+	}{
+		"a create":        {[]string{"", "a"}, false},
+		"a warm create":   {[]string{"", "", "a"}, false},
+		"a resume":        {[]string{"a", "a"}, true},
+		"a fork":          {[]string{"a", "b"}, true},
+		"a warm fork":     {[]string{"a", "", "b"}, true},
+		"a warm rollback": {[]string{"a", "", "a"}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			g := blankGuest(t).dialing(128 << 10)
+			g.control(api.RouteRoot, nil).want(204, "")
+			g.initAs(test.ids[0], api.Init{DefaultUser: "user"})
+			ended := g.start(script(gated + "echo result; exit 5"))
+			// It writes more than a pipe holds, so envd has read "early" by the time of "said".
+			running := g.start(script(gated + "echo early; head -c 300000 /dev/zero; touch said; until [ -e on ]; do sleep 0.01; done; echo late"))
+			g.initAs(test.ids[0], api.Init{}) // which leaves them with no reader
+			g.open()
+			g.awaitEnd(ended)
+			eventually(t, "the output is written", func() bool { return exists(g.home + "/said") })
+			for _, id := range test.ids[1:] {
+				g.initAs(id, api.Init{})
+			}
+			g.put(g.home+"/on", "")
+
+			out := g.reconnect(running.selector()).wait().stdout
+			equal(t, []bool{strings.HasPrefix(out, "early\n"), strings.HasSuffix(out, "late\n")}, []bool{test.kept, true})
+			c, err := g.connect(ended.selector())
+			if test.kept {
+				check(t, err)
+				equal(t, []any{c.wait().stdout, c.end.ExitCode}, []any{"result\n", int32(5)})
+			} else {
+				wantCode(t, err, connect.CodeNotFound)
+			}
+			logged := strings.Contains(g.control(api.RouteEvents, nil).body, "process started")
+			equal(t, logged, test.ids[0] == test.ids[len(test.ids)-1])
+		})
+	}
+}
+
 func TestAStalledReaderBlocksNoOther(t *testing.T) {
 	g := newPromptGuest(t)
 	want := numbers(2_000_000)

@@ -74,6 +74,8 @@ type Init struct {
 	// Entropy reseeds the kernel's random generator.
 	Entropy []byte `json:"entropy"`
 	// SandboxID and TemplateID reach new processes as E2B_SANDBOX_ID and E2B_TEMPLATE_ID.
+	// A build and a warm guest have no SandboxID. The first Init that has one makes envd forget
+	// the output and the exits of the commands so far, which were a build's.
 	SandboxID  string `json:"sandboxID"`
 	TemplateID string `json:"templateID"`
 	// AccessToken replaces the previous one. With none set, envd refuses every

@@ -24,6 +24,9 @@ const (
 
 // Log is a ring of events. The zero Log is empty.
 type Log struct {
+	// OnFirstOwner, if set before the Log is used, is called when it first belongs to a sandbox.
+	OnFirstOwner func()
+
 	mu    sync.Mutex
 	owner string
 	// ring grows to capacity. From then on, oldest is the next to be replaced.
@@ -56,9 +59,13 @@ func clip(text string) string {
 // BelongTo forgets the events if they are another sandbox's.
 func (l *Log) BelongTo(sandboxID string) {
 	l.mu.Lock()
-	defer l.mu.Unlock()
+	first := l.owner == ""
 	if l.owner != sandboxID {
 		l.owner, l.ring, l.oldest = sandboxID, nil, 0
+	}
+	l.mu.Unlock()
+	if first && l.OnFirstOwner != nil {
+		l.OnFirstOwner()
 	}
 }
 

@@ -40,8 +40,8 @@ type backlog struct {
 	readers         []*reader
 	receipts        []receipt
 	end             *processpb.ProcessEvent
-	// endSent says that a reader has written the end to its connection.
-	endSent bool
+	// endReceipt is that of a reader whose peer has the end, or else of the last to send it.
+	endReceipt *receipt
 }
 
 // piece is a run of one stream. Its data may grow, but what it has never changes.
@@ -60,6 +60,8 @@ type receipt struct {
 	written uint64
 	offset  int64
 }
+
+func (r *receipt) arrived() bool { return r != nil && r.written <= r.conn.Acknowledged() }
 
 func (all *backlogs) open() *backlog {
 	b := &backlog{all: all}
@@ -155,7 +157,7 @@ func (b *backlog) from(offset int64) (stream, []byte) {
 	return b.pieces[i].stream, b.pieces[i].data[offset-b.pieces[i].start:]
 }
 
-// forget gives up what is kept for later readers, of which there will be none.
+// forget gives up the output that is kept for later readers.
 func (b *backlog) forget() {
 	b.all.mu.Lock()
 	defer b.all.mu.Unlock()
@@ -163,10 +165,10 @@ func (b *backlog) forget() {
 	b.settle()
 }
 
-func (b *backlog) wasEndSent() bool {
+func (b *backlog) wasEndHeard() bool {
 	b.all.mu.Lock()
 	defer b.all.mu.Unlock()
-	return b.endSent
+	return b.endReceipt.arrived()
 }
 
 // trim takes from whichever has most, so that a flood costs a quiet process nothing.

@@ -8,6 +8,7 @@
 //     with no gap, then end. The reader of Start attaches before any output is read.
 //   - Output is delivered once a peer's TCP has acknowledged the whole of its frame.
 //     Until then the latest is kept, within bounds, even after the process has ended.
+//     Only a build's is given up sooner, when its guest becomes a sandbox.
 //   - A process waits for a reader that lags, but not once that one's request has
 //     ended, or it has stalled and another is waiting. With no reader it never waits.
 //   - A process outlives its request. Only its own timeout or a signal ends it.

@@ -118,7 +118,9 @@ func (r *reader) sent(conn wire.Receipts, event *processpb.ProcessEvent, size in
 	b := r.b
 	b.all.mu.Lock()
 	defer b.all.mu.Unlock()
-	b.endSent = b.endSent || event.GetEnd() != nil
+	if event.GetEnd() != nil && !b.endReceipt.arrived() {
+		b.endReceipt = &receipt{conn, conn.Written(), r.offset}
+	}
 	if size > 0 {
 		r.offset += int64(size)
 		b.receipts = append(b.receipts, receipt{conn, conn.Written(), r.offset})

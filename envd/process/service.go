@@ -30,7 +30,9 @@ type Service struct {
 // New returns the service, and starts reaping this program's children.
 // toolsPath lists the directories that stand in when an image has no shell.
 func New(id *identity.Store, log *events.Log, toolsPath []string) *Service {
-	return &Service{identity: id, events: log, toolsPath: toolsPath, reaper: theReaper()}
+	s := &Service{identity: id, events: log, toolsPath: toolsPath, reaper: theReaper()}
+	log.OnFirstOwner = s.table.forget // what ran before any sandbox was a build's
+	return s
 }
 
 type controllerKey struct{}

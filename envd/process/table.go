@@ -11,7 +11,7 @@ import (
 )
 
 // A late Connect finds the latest recentExits processes that are over, and
-// unheardExits older ones whose end no reader was sent.
+// unheardExits older ones whose end has reached no reader.
 const (
 	recentExits  = 256
 	unheardExits = 1024
@@ -57,12 +57,25 @@ func (t *table) retire(p *process) {
 		}
 		return e.info.Pid == old.info.Pid
 	})
-	if old.backlog.wasEndSent() {
+	if old.backlog.wasEndHeard() {
 		old.backlog.forget()
 	} else if t.unheard = append(t.unheard, old); len(t.unheard) > unheardExits {
 		t.unheard[0].backlog.forget()
 		t.unheard = slices.Delete(t.unheard, 0, 1)
 	}
+}
+
+// forget drops the processes that are over, and the output so far of the others.
+func (t *table) forget() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, p := range t.running {
+		p.backlog.forget()
+	}
+	for _, e := range slices.Concat(t.recent, t.unheard) {
+		e.backlog.forget()
+	}
+	t.recent, t.unheard = nil, nil
 }
 
 func (t *table) alive() []*processpb.ProcessInfo {
