@@ -33,10 +33,18 @@ run: build
 	$(SUDO) bin/aenv setup $(ARGS)
 	exec $(SUDO) bin/aenv serve --prove $(ARGS)
 
+# With Firecracker the lab takes as long as all the rest, so each gets a core.
+ifeq ($(shell command -v firecracker),)
 test: lint unit e2e lab
+else
+test: test-setup
+	$(MAKE) --no-print-directory -o test-setup lab & \
+	$(MAKE) --no-print-directory -o test-setup lint unit e2e HALVES=; \
+	status=$$?; wait $$! && exit $$status
+endif
 
-test-full: SHORT :=
-test-full: test
+test-full:
+	$(MAKE) --no-print-directory test SHORT=
 
 # Asking for QEMU keeps setup from downloading Firecracker.
 test-setup:
@@ -62,12 +70,17 @@ unit: test-setup
 	$(TEST) -exec '$(SUDO) env' $(filter-out $(GUEST_TESTS:./%=agentenv/%),$(shell PATH="$(PATH)" go list ./...))
 
 # An emulated guest keeps one core busy, so these tests run as two halves at once.
-HALF := '^Test[A-D]'
+HALF := '^Test[A-E]'
+HALVES := yes
 e2e lab: FORMAT := testname
 e2e: test-setup
+ifdef HALVES
 	$(TEST) -p 1 -exec '$(SUDO) env' -run $(HALF) $(GUEST_TESTS) & \
 	$(TEST) -p 1 -exec '$(SUDO) env' -skip $(HALF) $(GUEST_TESTS); \
 	status=$$?; wait $$! && exit $$status
+else
+	$(TEST) -p 1 -exec '$(SUDO) env' $(GUEST_TESTS)
+endif
 
 lab: test-setup
 	$(TEST) -p 1 -exec '$(SUDO) $(CURDIR)/bin/lab -timeout 90m' $(LAB_TESTS)

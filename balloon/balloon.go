@@ -86,6 +86,7 @@ type Controller struct {
 	stop     context.CancelFunc
 	running  sync.WaitGroup
 	slots    chan struct{}
+	urgent   chan struct{}          // the slots of a squeeze, which must not wait behind routine jobs
 	finished chan func()            // what a job has learnt, for the owner to note
 	squeezes chan chan<- []*pending // answered with the jobs to wait for
 	stalls   chan struct{}
@@ -111,7 +112,7 @@ func Start(cfg Config) (*Controller, error) {
 
 func start(cfg Config, h host, jobs int) *Controller {
 	c := &Controller{
-		cfg: cfg, host: h, guests: map[Guest]*guest{}, slots: make(chan struct{}, jobs),
+		cfg: cfg, host: h, guests: map[Guest]*guest{}, slots: make(chan struct{}, jobs), urgent: make(chan struct{}, jobs),
 		finished: make(chan func()), squeezes: make(chan chan<- []*pending), stalls: make(chan struct{}, 1),
 	}
 	c.ctx, c.stop = context.WithCancel(context.Background())
@@ -172,16 +173,24 @@ func (c *Controller) muster() {
 
 // launch runs a job for g once there is a slot. The job returns what to note of it.
 func (c *Controller) launch(g *guest, job func(context.Context) (note func())) {
+	c.launchIn(c.slots, g, job)
+}
+
+func (c *Controller) launchUrgent(g *guest, job func(context.Context) (note func())) {
+	c.launchIn(c.urgent, g, job)
+}
+
+func (c *Controller) launchIn(slots chan struct{}, g *guest, job func(context.Context) (note func())) {
 	p := &pending{done: make(chan struct{})}
 	g.job = p
 	c.running.Go(func() {
 		defer close(p.done)
 		select {
-		case c.slots <- struct{}{}:
+		case slots <- struct{}{}:
 		case <-c.ctx.Done():
 			return
 		}
-		free := sync.OnceFunc(func() { <-c.slots })
+		free := sync.OnceFunc(func() { <-slots })
 		overdue := time.AfterFunc(slotTime, free)
 		ctx, cancel := context.WithTimeout(c.ctx, jobTimeout)
 		note := job(ctx)

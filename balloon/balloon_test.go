@@ -295,6 +295,22 @@ func TestSqueezeIsBoundedAndPassesAGuestThatHangs(t *testing.T) {
 	})
 }
 
+func TestAGuestThatWorksWhileItsJobWaitsIsLeftAlone(t *testing.T) {
+	for _, growth := range []int64{0, 100 * mib} { // which have it put to rest, and reclaimed
+		withNode(t, time.Minute, func(n *node) {
+			v := n.add("a")
+			v.work(0, growth)
+			time.Sleep(30 * time.Second)
+			n.slots <- struct{}{}
+			n.slots <- struct{}{}
+			time.Sleep(40 * time.Second)
+			v.work(time.Minute, 0)
+			<-n.slots
+			v.want("")
+		})
+	}
+}
+
 func TestAnEmptyNodeIsNotWatched(t *testing.T) {
 	withNode(t, time.Minute, func(n *node) {
 		time.Sleep(time.Hour)

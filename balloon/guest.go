@@ -65,6 +65,15 @@ func (g *guest) atWork(p hostmem.Process, passed time.Duration) bool {
 	return cpu > passed/busyShare || grew
 }
 
+// stirred returns a check of whether the guest has gone back to work, for a job that may wait long for its turn.
+func (g *guest) stirred() func() bool {
+	since, cpu, private := g.seen, g.cpu, g.private
+	return func() bool {
+		p, err := g.Footprint()
+		return err != nil || p.Written-private >= busyGrowth || p.CPU-cpu > max(time.Since(since), tick)/busyShare
+	}
+}
+
 func (g *guest) growth(private int64) bool { return private-g.least >= worthReclaiming }
 
 // hasSpare reports whether asking is likely to bring more than it costs.

@@ -94,10 +94,13 @@ func (c *Controller) trimDisk(g *guest) {
 
 // reclaim asks a guest once. One that fails or refuses is asked again only when it has grown again.
 func (c *Controller) reclaim(g *guest, evenIfBusy bool) {
-	size := g.private
-	c.launch(g, func(ctx context.Context) func() {
-		// The wait for a slot may have been long.
-		if now, err := g.Footprint(); err != nil || !evenIfBusy && now.Written-size >= busyGrowth {
+	size, stirred := g.private, g.stirred()
+	launch := c.launch
+	if evenIfBusy {
+		launch = c.launchUrgent
+	}
+	launch(g, func(ctx context.Context) func() {
+		if !evenIfBusy && stirred() {
 			return func() { g.worked = time.Now() }
 		}
 		done, err := g.Reclaim(ctx)
@@ -113,7 +116,11 @@ func (c *Controller) reclaim(g *guest, evenIfBusy bool) {
 
 func (c *Controller) rest(g *guest) {
 	g.resting, g.diskUsed = true, false
+	stirred := g.stirred()
 	c.launch(g, func(ctx context.Context) func() {
+		if stirred() {
+			return func() { g.worked, g.resting, g.diskUsed = time.Now(), false, true }
+		}
 		count(stepRest, g, errors.Join(g.TrimDisk(), c.host.pageOut(ctx, g.Guest, c.cfg.Swap)))
 		return func() {}
 	})

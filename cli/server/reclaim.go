@@ -65,7 +65,9 @@ func (n *node) startReclaim(context.Context) error {
 
 func (n *node) reclaimable() (guests []balloon.Guest) {
 	for _, m := range n.runtime.Machines() {
-		guests = append(guests, m)
+		if m.IsSandbox() { // the caches of a build's guest are what makes its template quick
+			guests = append(guests, m)
+		}
 	}
 	return guests
 }

@@ -36,7 +36,9 @@ const (
 type memory struct {
 	sync.Mutex
 	cached     int64 // in the template, or after the last drop
-	passesLeft int   // of reporting below usualOrder
+	ranges     int   // that the VMM can still discard
+	order      int
+	passesLeft int // of reporting below usualOrder
 }
 
 // Reclaim frees clean caches and has small pieces of free memory reported for a
@@ -75,7 +77,17 @@ func (m *Machine) reportFinely(ranges int) error {
 	if err != nil {
 		return errors.Join(err, setOrder(usualOrder))
 	}
-	return errors.Join(drainErr, setOrder(free.finestOrder(ranges)))
+	m.memory.ranges, m.memory.order = ranges, free.finestOrder(ranges)
+	return errors.Join(drainErr, setOrder(m.memory.order))
+}
+
+// keepToRanges raises the order if so much has since been freed in small pieces that the VMM would die of them.
+func (m *memory) keepToRanges() error {
+	free, err := readFreeBlocks()
+	if order := free.finestOrder(m.ranges); err == nil && order > m.order {
+		m.order, err = order, setOrder(order)
+	}
+	return err
 }
 
 // endFineReporting waits for the passes, or for the guest to go back to work.
@@ -86,7 +98,7 @@ func (m *Machine) endFineReporting() {
 		worked = readUserTime()
 		m.memory.Lock()
 		m.memory.passesLeft--
-		if over = m.memory.passesLeft == 0 || worked-earlier > passTime/4; over {
+		if over = m.memory.passesLeft == 0 || worked-earlier > passTime/4 || m.memory.keepToRanges() != nil; over {
 			m.memory.passesLeft = 0
 			if err := setOrder(usualOrder); err != nil {
 				log.Printf("end the reporting of small blocks: %v", err)

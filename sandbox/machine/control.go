@@ -28,6 +28,7 @@ const clockTolerance = 250 * time.Millisecond
 // Init gives the guest an identity, the time and fresh entropy.
 func (m *Machine) Init(ctx context.Context, identity api.Init) error {
 	identity.Entropy = ident.Bytes(64)
+	m.sandbox.Store(identity.SandboxID != "")
 	m.current.Defaults = m.current.Defaults.With(defaultsOf(identity))
 	var sent time.Time
 	err := m.control(ctx, api.RouteInit, func() any {

@@ -30,7 +30,8 @@ type Machine struct {
 	slot  *ebpf.Slot
 	conns connections
 
-	strain strain
+	strain  strain
+	sandbox atomic.Bool
 
 	// busy is held by a capture and by teardown, and guards what follows.
 	busy    sync.Mutex
@@ -129,6 +130,9 @@ func (m *Machine) Stop() {
 
 // Done is closed when the VMM has exited, by Stop or not.
 func (m *Machine) Done() <-chan struct{} { return m.vm.Done() }
+
+// IsSandbox is false for the machine of a build or a conversion.
+func (m *Machine) IsSandbox() bool { return m.sandbox.Load() }
 
 // PID is the VMM's process id on the host.
 func (m *Machine) PID() int { return m.vm.PID() }

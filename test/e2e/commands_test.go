@@ -40,9 +40,9 @@ func TestBench(t *testing.T) {
 	slowInLab(t)
 	s := &server{t: t, vmm: testenv.VMM(t), home: t.TempDir()}
 	before := takeInventory(t, s)
-	parts, rows := "lifecycle,series,burst", 17
+	parts, rows := "forks,series,burst", 3
 	if !testing.Short() {
-		parts, rows = parts+",image,dirty,writes,forks", 24
+		parts, rows = parts+",lifecycle,image,dirty,writes", 24
 	}
 	cmd := s.command("bench", "--json", "--parts", parts, "--rounds", "1", "--forks", "2", "--dirty-mb", "8", "--write-mb", "8", "--series", "2", "--burst", "2")
 	cmd.Stderr = t.Output()
