@@ -30,7 +30,7 @@ type served struct {
 }
 
 // waitedFor are the server's operations that a request waits for.
-var waitedFor = []string{"warm_start", "restore", "mount", "capture", "record", "name"}
+var waitedFor = []string{"warm_start", "restore", "mount", "capture", "clock", "record", "name"}
 
 // time records how long call and then answer take, on a server at rest. answer may be nil.
 func (s *served) time(row string, call, answer func() error) error {

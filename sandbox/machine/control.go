@@ -15,6 +15,7 @@ import (
 
 	"agentenv/envd/api"
 	"agentenv/internal/ident"
+	"agentenv/internal/stage"
 	"agentenv/snapshot"
 )
 
@@ -53,6 +54,7 @@ func (m *Machine) CorrectClock() error {
 	if m.frozenFor <= clockTolerance {
 		return nil
 	}
+	defer stage.Time("clock", stage.Guest)()
 	ctx, cancel := context.WithTimeout(context.Background(), clockTimeout)
 	defer cancel()
 	err := m.setClock(ctx)
