@@ -61,7 +61,13 @@ func (s *server) create(fields object) box {
 
 func (b box) run(command string) string {
 	b.s.t.Helper()
-	out, err := b.s.Envd(b.Sandbox).Run(b.s.t.Context(), command)
+	limit := time.Hour
+	if testing.Short() {
+		limit = 5 * time.Minute
+	}
+	ctx, cancel := context.WithTimeout(b.s.t.Context(), limit)
+	defer cancel()
+	out, err := b.s.Envd(b.Sandbox).Run(ctx, command)
 	must(b.s.t, err)
 	return strings.TrimSpace(out)
 }

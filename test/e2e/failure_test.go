@@ -193,6 +193,7 @@ func (s *server) createFromOffer(loss error) box {
 }
 
 func TestFailedDiskWrite(t *testing.T) {
+	slowInLab(t)
 	s := newServer(t)
 	b := s.create(nil)
 	b.remember("kept", 1)

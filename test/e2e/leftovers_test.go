@@ -182,6 +182,19 @@ func descendants(t testing.TB) []process {
 	return found
 }
 
+// kernelStacks tells a guest that has hung from one that waits for the host.
+func kernelStacks(processes []process) string {
+	var text strings.Builder
+	for _, p := range processes {
+		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stack", p.pid))
+		for _, thread := range threads {
+			stack, _ := os.ReadFile(thread)
+			fmt.Fprintf(&text, "%s: %s\n", thread, strings.Join(strings.Fields(strings.ReplaceAll(string(stack), "[<0>]", "")), " "))
+		}
+	}
+	return text.String()
+}
+
 // vmms lists the running VMMs.
 func vmms(t testing.TB) []process {
 	return slices.DeleteFunc(descendants(t), func(p process) bool {

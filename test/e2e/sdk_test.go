@@ -52,7 +52,7 @@ func TestExamples(t *testing.T) {
 			}
 			s := newServer(t)
 			cmd := s.sdkProgram("examples", example.runtime, example.file, "--restart")
-			if testenv.InLab() || testing.Short() && example.name != "Python" {
+			if testenv.InLab() || testing.Short() {
 				cmd.Args = append(cmd.Args, "--children", "3")
 			}
 			stdin, err := cmd.StdinPipe()

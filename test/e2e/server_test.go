@@ -82,6 +82,9 @@ func newServer(t testing.TB, args ...string) *server {
 	s := &server{t: t, vmm: vmm, args: args, home: cloneSeed(t, vmm)}
 	before := takeInventory(t, s)
 	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("where the VMMs wait:\n%s", kernelStacks(vmms(t)))
+		}
 		s.halt()
 		if t.Failed() {
 			t.Logf("the server's log:\n%s\nthe storage process's:\n%s", s.read("server.log"), s.read("storage.log"))
