@@ -76,7 +76,7 @@ func sampleDir(t *testing.T) (*manifest, string) {
 	for _, name := range []string{"virtio_net", "net_failover", "failover", "virtio_mmio", "kvm-amd", "kvm"} {
 		put(t, filepath.Join(a.Modules, "kernel", name+".ko"), name)
 	}
-	put(t, filepath.Join(a.Modules, "modules.builtin"), "kernel/drivers/block/virtio_blk.ko\n")
+	put(t, filepath.Join(a.Modules, "modules.builtin"), "kernel/drivers/block/virtio_blk.ko\nkernel/drivers/virtio/virtio_balloon.ko\n")
 	put(t, filepath.Join(a.Modules, "modules.dep"), `kernel/virtio_net.ko: kernel/net_failover.ko kernel/failover.ko
 kernel/net_failover.ko: kernel/failover.ko
 kernel/failover.ko:
