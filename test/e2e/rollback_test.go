@@ -40,7 +40,6 @@ func (s *server) tree(args ...string) (lines []string) {
 }
 
 func TestRollbackAndLineage(t *testing.T) {
-	slowInLab(t)
 	s := newServer(t)
 	b := s.create(object{"envVars": object{"GIVEN": "kept"}})
 	pid := b.run("echo saved | tee file >/dev/shm/note; sleep 9999 >/dev/null 2>&1 & echo $!")

@@ -47,9 +47,7 @@ func TestExamples(t *testing.T) {
 		{"TypeScript on the newest Node", nodeNewest, "fork.ts"},
 	} {
 		t.Run(example.name, func(t *testing.T) {
-			if example.name != "Python" {
-				slowInLab(t)
-			}
+			slowInLab(t)
 			s := newServer(t)
 			cmd := s.sdkProgram("examples", example.runtime, example.file, "--restart")
 			if testenv.InLab() || testing.Short() {
