@@ -13,11 +13,50 @@ import (
 	"github.com/cilium/ebpf"
 )
 
+type bpfAction uint32
+
+const (
+	bpfActionACTION_ALLOW         bpfAction = 0
+	bpfActionACTION_RESOLVED      bpfAction = 1
+	bpfActionACTION_DENY          bpfAction = 2
+	bpfActionACTION_DENY_INTERNET bpfAction = 3
+)
+
 type bpfCounters struct {
 	_       structs.HostLayout
 	Bytes   uint64
 	Packets uint64
-	Drops   uint64
+	Drops   [6]uint64
+}
+
+type bpfDirection uint32
+
+const (
+	bpfDirectionFROM_GUEST bpfDirection = 0
+	bpfDirectionTO_GUEST   bpfDirection = 1
+)
+
+type bpfFlow struct {
+	_         structs.HostLayout
+	SlotAddr  uint32
+	PeerAddr  uint32
+	GuestPort uint16
+	PeerPort  uint16
+}
+
+type bpfOpened struct {
+	_         structs.HostLayout
+	Addr      uint32
+	Mask      uint32
+	FirstPort uint16
+	LastPort  uint16
+}
+
+type bpfPolicy struct {
+	_       structs.HostLayout
+	Version bpfVersion
+	Mbps    [2]uint32
+	Unused  uint32
 }
 
 type bpfPrefix struct {
@@ -26,28 +65,84 @@ type bpfPrefix struct {
 	Addr uint32
 }
 
-type bpfSlot struct {
-	_        structs.HostLayout
-	Sent     bpfCounters
-	Received bpfCounters
-	Addr     uint32
-	_        [4]byte
+type bpfReason uint32
+
+const (
+	bpfReasonREASON_MALFORMED  bpfReason = 0
+	bpfReasonREASON_SPOOFED    bpfReason = 1
+	bpfReasonREASON_PRIVATE    bpfReason = 2
+	bpfReasonREASON_POLICY     bpfReason = 3
+	bpfReasonREASON_UNASSIGNED bpfReason = 4
+	bpfReasonREASON_RATE       bpfReason = 5
+	bpfReasonPASS              bpfReason = 6
+)
+
+type bpfRule struct {
+	_      structs.HostLayout
+	Action bpfAction
+	Used   uint32
 }
+
+type bpfRuleKey struct {
+	_       structs.HostLayout
+	Bits    uint32
+	Slot    uint16
+	Version uint16
+	Addr    uint32
+}
+
+type bpfSlot struct {
+	_       structs.HostLayout
+	Addr    uint32
+	Latest  uint32
+	Traffic [2]bpfCounters
+	PaidAt  [2]uint64
+	Recent  [16]struct {
+		_    structs.HostLayout
+		Time uint64
+		Peer struct {
+			_             structs.HostLayout
+			Addr          uint32
+			Port          uint16
+			Protocol      uint8
+			PortElsewhere bool
+		}
+		Count     uint32
+		Reason    bpfReason
+		Direction bpfDirection
+		_         [4]byte
+	}
+}
+
+type bpfVersion uint32
+
+const (
+	bpfVersionVERSION_CLOSED bpfVersion = 0
+	bpfVersionVERSION_OPEN   bpfVersion = 1
+)
 
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	bpfMapDenied      = "denied"
-	bpfMapSlots       = "slots"
-	bpfProgFromGuest  = "from_guest"
-	bpfProgToGuest    = "to_guest"
-	bpfVarDnsTcpPort  = "dns_tcp_port"
-	bpfVarDnsUdpPort  = "dns_udp_port"
-	bpfVarGatewayAddr = "gateway_addr"
-	bpfVarGatewayMac  = "gateway_mac"
-	bpfVarGuestAddr   = "guest_addr"
-	bpfVarNodeAddr    = "node_addr"
+	bpfMapAenvEnding     = "aenv_ending"
+	bpfMapAenvOpened     = "aenv_opened"
+	bpfMapAenvPolicies   = "aenv_policies"
+	bpfMapAenvPrivate    = "aenv_private"
+	bpfMapAenvRules      = "aenv_rules"
+	bpfMapAenvSlots      = "aenv_slots"
+	bpfMapAenvTotals     = "aenv_totals"
+	bpfProgAenvFromGuest = "aenv_from_guest"
+	bpfProgAenvToGuest   = "aenv_to_guest"
+	bpfVarDnsTcpPort     = "dns_tcp_port"
+	bpfVarDnsUdpPort     = "dns_udp_port"
+	bpfVarGatewayAddr    = "gateway_addr"
+	bpfVarGatewayMac     = "gateway_mac"
+	bpfVarGuestAddr      = "guest_addr"
+	bpfVarNodeAddr       = "node_addr"
+	bpfVarOpenedCount    = "opened_count"
+	bpfVarRangeAddr      = "range_addr"
+	bpfVarRangeMask      = "range_mask"
 )
 
 // loadBpf returns the embedded CollectionSpec for bpf.
@@ -92,16 +187,21 @@ type bpfSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfProgramSpecs struct {
-	FromGuest *ebpf.ProgramSpec `ebpf:"from_guest"`
-	ToGuest   *ebpf.ProgramSpec `ebpf:"to_guest"`
+	AenvFromGuest *ebpf.ProgramSpec `ebpf:"aenv_from_guest"`
+	AenvToGuest   *ebpf.ProgramSpec `ebpf:"aenv_to_guest"`
 }
 
 // bpfMapSpecs contains maps before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfMapSpecs struct {
-	Denied *ebpf.MapSpec `ebpf:"denied"`
-	Slots  *ebpf.MapSpec `ebpf:"slots"`
+	AenvEnding   *ebpf.MapSpec `ebpf:"aenv_ending"`
+	AenvOpened   *ebpf.MapSpec `ebpf:"aenv_opened"`
+	AenvPolicies *ebpf.MapSpec `ebpf:"aenv_policies"`
+	AenvPrivate  *ebpf.MapSpec `ebpf:"aenv_private"`
+	AenvRules    *ebpf.MapSpec `ebpf:"aenv_rules"`
+	AenvSlots    *ebpf.MapSpec `ebpf:"aenv_slots"`
+	AenvTotals   *ebpf.MapSpec `ebpf:"aenv_totals"`
 }
 
 // bpfVariableSpecs contains global variables before they are loaded into the kernel.
@@ -114,6 +214,9 @@ type bpfVariableSpecs struct {
 	GatewayMac  *ebpf.VariableSpec `ebpf:"gateway_mac"`
 	GuestAddr   *ebpf.VariableSpec `ebpf:"guest_addr"`
 	NodeAddr    *ebpf.VariableSpec `ebpf:"node_addr"`
+	OpenedCount *ebpf.VariableSpec `ebpf:"opened_count"`
+	RangeAddr   *ebpf.VariableSpec `ebpf:"range_addr"`
+	RangeMask   *ebpf.VariableSpec `ebpf:"range_mask"`
 }
 
 // bpfObjects contains all objects after they have been loaded into the kernel.
@@ -136,14 +239,24 @@ func (o *bpfObjects) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfMaps struct {
-	Denied *ebpf.Map `ebpf:"denied"`
-	Slots  *ebpf.Map `ebpf:"slots"`
+	AenvEnding   *ebpf.Map `ebpf:"aenv_ending"`
+	AenvOpened   *ebpf.Map `ebpf:"aenv_opened"`
+	AenvPolicies *ebpf.Map `ebpf:"aenv_policies"`
+	AenvPrivate  *ebpf.Map `ebpf:"aenv_private"`
+	AenvRules    *ebpf.Map `ebpf:"aenv_rules"`
+	AenvSlots    *ebpf.Map `ebpf:"aenv_slots"`
+	AenvTotals   *ebpf.Map `ebpf:"aenv_totals"`
 }
 
 func (m *bpfMaps) Close() error {
 	return _BpfClose(
-		m.Denied,
-		m.Slots,
+		m.AenvEnding,
+		m.AenvOpened,
+		m.AenvPolicies,
+		m.AenvPrivate,
+		m.AenvRules,
+		m.AenvSlots,
+		m.AenvTotals,
 	)
 }
 
@@ -157,20 +270,23 @@ type bpfVariables struct {
 	GatewayMac  *ebpf.Variable `ebpf:"gateway_mac"`
 	GuestAddr   *ebpf.Variable `ebpf:"guest_addr"`
 	NodeAddr    *ebpf.Variable `ebpf:"node_addr"`
+	OpenedCount *ebpf.Variable `ebpf:"opened_count"`
+	RangeAddr   *ebpf.Variable `ebpf:"range_addr"`
+	RangeMask   *ebpf.Variable `ebpf:"range_mask"`
 }
 
 // bpfPrograms contains all programs after they have been loaded into the kernel.
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfPrograms struct {
-	FromGuest *ebpf.Program `ebpf:"from_guest"`
-	ToGuest   *ebpf.Program `ebpf:"to_guest"`
+	AenvFromGuest *ebpf.Program `ebpf:"aenv_from_guest"`
+	AenvToGuest   *ebpf.Program `ebpf:"aenv_to_guest"`
 }
 
 func (p *bpfPrograms) Close() error {
 	return _BpfClose(
-		p.FromGuest,
-		p.ToGuest,
+		p.AenvFromGuest,
+		p.AenvToGuest,
 	)
 }
 

@@ -5,21 +5,23 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"unsafe"
 
 	cilium "github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
+	"golang.org/x/sys/unix"
 
 	"agentenv/envd/api"
 	"agentenv/internal/undo"
 )
 
-//go:generate go tool bpf2go -target bpfel -type counters bpf bpf/datapath.c -- -Wall -Werror -I/usr/include/x86_64-linux-gnu
+//go:generate go tool bpf2go -target bpfel -type counters -type reason -type direction -type version -type action bpf bpf/datapath.c -- -Wall -Werror -I/usr/include/x86_64-linux-gnu
 
 var sharedRange = netip.MustParsePrefix("100.64.0.0/10") // carrier-grade NAT
 
-// deniedRanges are the destinations that no guest may send to. The
-// documentation ranges are left open for test hosts.
-var deniedRanges = []netip.Prefix{
+// privateRanges are the destinations that only the operator can open. The
+// documentation ranges are left out, for test hosts.
+var privateRanges = []netip.Prefix{
 	netip.MustParsePrefix("0.0.0.0/8"), // this network
 	netip.MustParsePrefix("10.0.0.0/8"),
 	sharedRange,
@@ -36,9 +38,13 @@ var deniedRanges = []netip.Prefix{
 }
 
 // datapath is the loaded programs and their maps.
-type datapath struct{ bpfObjects }
+type datapath struct {
+	bpfObjects
+	policies []bpfPolicy // the map's own memory
+	teardown undo.Stack
+}
 
-func loadDatapath(node netip.Addr, dns dnsPorts) (*datapath, error) {
+func loadDatapath(cidr netip.Prefix, dns dnsPorts, opened []OpenRange) (_ *datapath, err error) {
 	spec, err := loadBpf()
 	if err != nil {
 		return nil, err
@@ -51,61 +57,109 @@ func loadDatapath(node netip.Addr, dns dnsPorts) (*datapath, error) {
 		vars.GuestAddr.Set(wireAddr(api.GuestAddr.Addr())),
 		vars.GatewayAddr.Set(wireAddr(api.GatewayAddr)),
 		vars.GatewayMac.Set([]byte(api.GatewayMAC)),
-		vars.NodeAddr.Set(wireAddr(node)),
+		vars.NodeAddr.Set(wireAddr(nodeAddr(cidr))),
+		vars.RangeAddr.Set(wireAddr(cidr.Addr())),
+		vars.RangeMask.Set(wireMask(cidr)),
+		vars.OpenedCount.Set(uint32(len(opened))),
 		vars.DnsUdpPort.Set(wirePort(dns.udp)),
 		vars.DnsTcpPort.Set(wirePort(dns.tcp)),
 	)
 	if err != nil {
 		return nil, err
 	}
-	denied := spec.Maps["denied"]
-	for _, r := range deniedRanges {
-		key := bpfPrefix{Bits: uint32(r.Bits()), Addr: wireAddr(r.Addr())}
-		denied.Contents = append(denied.Contents, cilium.MapKV{Key: key, Value: uint8(1)})
+	fill := func(name string, key, value any) {
+		spec.Maps[name].Contents = append(spec.Maps[name].Contents, cilium.MapKV{Key: key, Value: value})
 	}
-	var d datapath
+	for _, r := range privateRanges {
+		fill(bpfMapAenvPrivate, bpfPrefix{Bits: uint32(r.Bits()), Addr: wireAddr(r.Addr())}, uint8(1))
+	}
+	for i, r := range opened {
+		fill(bpfMapAenvOpened, uint32(i), bpfOpened{Addr: wireAddr(r.Prefix.Addr()), Mask: wireMask(r.Prefix), FirstPort: r.FirstPort, LastPort: r.LastPort})
+	}
+
+	d := new(datapath)
+	defer d.teardown.OnError(&err)
 	if err := spec.LoadAndAssign(&d.bpfObjects, nil); err != nil {
 		return nil, fmt.Errorf("load the eBPF programs: %w", err)
 	}
-	return &d, nil
+	d.teardown.Push(d.bpfObjects.Close)
+	return d, d.mapPolicies()
 }
+
+// mapPolicies lets a policy be changed by an atomic store. An update by system call is a copy, which a program may see half done.
+func (d *datapath) mapPolicies() error {
+	count := int(d.AenvPolicies.MaxEntries())
+	memory, err := unix.Mmap(d.AenvPolicies.FD(), 0, count*int(unsafe.Sizeof(bpfPolicy{})), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return fmt.Errorf("map the policies: %w", err)
+	}
+	d.teardown.Push(func() error { return unix.Munmap(memory) })
+	// The kernel spaces values by multiples of 8 bytes, which bpfPolicy's size is.
+	d.policies = unsafe.Slice((*bpfPolicy)(unsafe.Pointer(&memory[0])), count)
+	return nil
+}
+
+// Close must come after every slot's.
+func (d *datapath) Close() error { return d.teardown.Run() }
+
+func (d *datapath) pin(in pins) error {
+	var errs []error
+	for name, program := range map[string]*cilium.Program{bpfProgAenvFromGuest: d.AenvFromGuest, bpfProgAenvToGuest: d.AenvToGuest} {
+		errs = append(errs, in.pin(program, pinnedPrograms, name))
+	}
+	for name, m := range map[string]*cilium.Map{
+		bpfMapAenvSlots: d.AenvSlots, bpfMapAenvTotals: d.AenvTotals, bpfMapAenvPolicies: d.AenvPolicies, bpfMapAenvRules: d.AenvRules,
+		bpfMapAenvPrivate: d.AenvPrivate, bpfMapAenvOpened: d.AenvOpened, bpfMapAenvEnding: d.AenvEnding,
+	} {
+		errs = append(errs, in.pin(m, pinnedMaps, name))
+	}
+	return errors.Join(errs...)
+}
+
+// slotNumber is what a slot's policy and rules are kept under.
+func slotNumber(addr netip.Addr) uint16 { return uint16(number(addr)) }
 
 // tapIndex is the interface index of a slot's tap, and the slot's key in the
 // maps. A program sees only the index, so no two slots share one, though each
 // has its own namespace. Low indexes are left to the kernel's own devices.
-func tapIndex(addr netip.Addr) uint32 { return 256 + 2*(number(addr)&0xffff) }
+func tapIndex(addr netip.Addr) uint32 { return 256 + 2*uint32(slotNumber(addr)) }
 
 func vethIndex(addr netip.Addr) uint32 { return tapIndex(addr) + 1 }
 
 // add gives addr its state, with the counters at zero.
 func (d *datapath) add(addr netip.Addr) error {
-	return d.Slots.Put(tapIndex(addr), bpfSlot{Addr: wireAddr(addr)})
+	return d.AenvSlots.Put(tapIndex(addr), bpfSlot{Addr: wireAddr(addr)})
 }
 
-func (d *datapath) remove(addr netip.Addr) error { return d.Slots.Delete(tapIndex(addr)) }
+func (d *datapath) remove(addr netip.Addr) error { return d.AenvSlots.Delete(tapIndex(addr)) }
 
 // attach puts the programs on the links of addr's namespace, which the thread is in.
-func (d *datapath) attach(addr netip.Addr, teardown *undo.Stack) error {
-	for index, program := range map[uint32]*cilium.Program{tapIndex(addr): d.FromGuest, vethIndex(addr): d.ToGuest} {
-		l, err := link.AttachTCX(link.TCXOptions{Interface: int(index), Program: program, Attach: cilium.AttachTCXIngress})
+func (d *datapath) attach(addr netip.Addr, in pins, teardown *undo.Stack) error {
+	for _, hook := range []struct {
+		name    string
+		index   uint32
+		program *cilium.Program
+	}{{"from_guest", tapIndex(addr), d.AenvFromGuest}, {"to_guest", vethIndex(addr), d.AenvToGuest}} {
+		l, err := link.AttachTCX(link.TCXOptions{Interface: int(hook.index), Program: hook.program, Attach: cilium.AttachTCXIngress})
 		if err != nil {
 			return fmt.Errorf("attach a tcx program: %w", err)
 		}
-		teardown.Push(l.Close)
+		// A pin lets go of its link late, so closing would not be enough.
+		teardown.Push(func() error { return errors.Join(l.Detach(), l.Unpin(), l.Close()) })
+		if err := in.pin(l, pinnedLinks, addr.String()+"_"+hook.name); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
-func (d *datapath) stats(addr netip.Addr) (Stats, error) {
-	var s bpfSlot
-	if err := d.Slots.Lookup(tapIndex(addr), &s); err != nil {
-		return Stats{}, err
-	}
-	counters := func(c bpfCounters) Counters { return Counters{Bytes: c.Bytes, Packets: c.Packets, Drops: c.Drops} }
-	return Stats{Sent: counters(s.Sent), Received: counters(s.Received)}, nil
-}
-
 // wireAddr is the integer whose bytes in memory are addr in network order.
 func wireAddr(addr netip.Addr) uint32 { return binary.NativeEndian.Uint32(addr.AsSlice()) }
+
+func fromWire(n uint32) netip.Addr {
+	return netip.AddrFrom4([4]byte(binary.NativeEndian.AppendUint32(nil, n)))
+}
+
+func wireMask(p netip.Prefix) uint32 { return binary.NativeEndian.Uint32(ipNet(p).Mask) }
 
 func wirePort(port uint16) []byte { return binary.BigEndian.AppendUint16(nil, port) }

@@ -24,12 +24,17 @@ var (
 	remoteEnd = netip.MustParseAddrPort("203.0.113.9:443")
 )
 
-type bench struct{ *datapath }
+type bench struct {
+	*datapath
+	gate *gate
+}
 
-func newBench(t *testing.T) bench {
-	d := keep(loadDatapath(testNode, testPorts))(t)
+func newBench(t *testing.T, opened ...OpenRange) bench {
+	d := keep(loadDatapath(DefaultCIDR, testPorts, opened))(t)
 	ok(t, d.add(slotEnd.Addr()))
-	return bench{d}
+	b := bench{d, newGate(d, slotEnd.Addr())}
+	ok(t, b.gate.set(Policy{}))
+	return b
 }
 
 // run returns the frame that the program redirects, or nil if it drops it.
@@ -47,12 +52,12 @@ func run(t *testing.T, program *cilium.Program, index uint32, frame []byte) []by
 
 func (b bench) send(t *testing.T, frame []byte) []byte {
 	t.Helper()
-	return run(t, b.FromGuest, tapIndex(slotEnd.Addr()), frame)
+	return run(t, b.AenvFromGuest, tapIndex(slotEnd.Addr()), frame)
 }
 
 func (b bench) receive(t *testing.T, frame []byte) []byte {
 	t.Helper()
-	return run(t, b.ToGuest, vethIndex(slotEnd.Addr()), frame)
+	return run(t, b.AenvToGuest, vethIndex(slotEnd.Addr()), frame)
 }
 
 func wantFrame(t *testing.T, what string, got, want []byte) {
@@ -196,11 +201,11 @@ func TestRefusedFrames(t *testing.T) {
 		wantFrame(t, "received "+name, b.receive(t, inbound(p)), nil)
 	}
 
-	wantFrame(t, "with no slot", run(t, b.FromGuest, tapIndex(slotEnd.Addr().Next()), good), nil)
+	wantFrame(t, "with no slot", run(t, b.AenvFromGuest, tapIndex(slotEnd.Addr().Next()), good), nil)
 	b.send(t, good)
-	wantEqual(t, "stats", must(b.stats(slotEnd.Addr()))(t), Stats{
-		Sent:     Counters{Bytes: uint64(len(good)), Packets: 1, Drops: uint64(len(sent))},
-		Received: Counters{Drops: uint64(len(received))},
+	wantEqual(t, "stats", must(b.gate.trace())(t).Stats, Stats{
+		Sent:     Counters{Bytes: uint64(len(good)), Packets: 1, Drops: [Reasons]uint64{Malformed: 15, Spoofed: 5}},
+		Received: Counters{Drops: [Reasons]uint64{Malformed: 13, Spoofed: 3, Private: 2}},
 	})
 }
 

@@ -6,6 +6,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/miekg/dns"
@@ -23,15 +25,22 @@ const (
 	dnsTimeout = 2 * time.Second
 	// dnsMaxUDP is the largest UDP message that is read.
 	dnsMaxUDP = 4096
+
+	// The most aliases that are followed in one answer, and addresses that it can open.
+	maxAliases  = 16
+	maxAnswered = 256
 )
 
 // dnsPorts is where the forwarder really listens. The programs map port 53 to it.
 type dnsPorts struct{ udp, tcp uint16 }
 
-// forwarder answers the guests' DNS queries by asking the node's resolvers.
+// forwarder answers the guests' DNS queries by asking the node's resolvers,
+// about the names that their policies allow.
 type forwarder struct {
 	node      *os.File
 	resolvers func() []netip.AddrPort
+	gateOf    func(netip.Addr) *gate
+	refused   atomic.Uint64 // names
 	ports     dnsPorts
 	queries   *quota
 	closing   context.Context
@@ -39,8 +48,8 @@ type forwarder struct {
 }
 
 // listenDNS starts a forwarder in node, which is the calling thread's namespace.
-func listenDNS(node *os.File, cidr netip.Prefix, resolvers []netip.AddrPort) (_ *forwarder, err error) {
-	f := &forwarder{node: node, resolvers: resolverSource(resolvers), queries: newQuota(dnsPerSandbox, dnsPerNode)}
+func listenDNS(node *os.File, cidr netip.Prefix, resolvers []netip.AddrPort, gateOf func(netip.Addr) *gate) (_ *forwarder, err error) {
+	f := &forwarder{node: node, resolvers: resolverSource(resolvers), gateOf: gateOf, queries: newQuota(dnsPerSandbox, dnsPerNode)}
 	defer f.teardown.OnError(&err)
 	closing, cancel := context.WithCancel(context.Background())
 	f.closing = closing
@@ -103,8 +112,14 @@ func (f *forwarder) answer(sandbox netip.Addr, network string, query *dns.Msg) *
 		reply.RecursionAvailable = true
 		return reply
 	}
-	if !isLookup(query) {
+	gate := f.gateOf(sandbox)
+	if gate == nil || !isLookup(query) {
 		return failure(dns.RcodeRefused)
+	}
+	name := dns.CanonicalName(query.Question[0].Name)
+	if !gate.mayAsk(name) {
+		f.refused.Add(1)
+		return failure(dns.RcodeNameError) // some C libraries ignore any other refusal, and wait
 	}
 	if !f.queries.take(sandbox) {
 		return failure(dns.RcodeServerFailure)
@@ -113,11 +128,38 @@ func (f *forwarder) answer(sandbox netip.Addr, network string, query *dns.Msg) *
 	for _, resolver := range f.resolvers() {
 		reply, err := f.exchange(network, resolver, restate(query))
 		if err == nil && reply.Rcode != dns.RcodeServerFailure && reply.Rcode != dns.RcodeRefused {
+			if gate.learn(name, addressesOf(name, reply.Answer)) != nil {
+				break
+			}
 			reply.Id = query.Id
 			return reply
 		}
 	}
 	return failure(dns.RcodeServerFailure)
+}
+
+// addressesOf follows name's aliases to its IPv4 addresses, and ignores the records of other names.
+func addressesOf(name string, answer []dns.RR) (addrs []netip.Addr) {
+	for range maxAliases + 1 {
+		next := ""
+		for _, record := range answer {
+			if !strings.EqualFold(record.Header().Name, name) {
+				continue
+			}
+			switch record := record.(type) {
+			case *dns.A:
+				if addr := addrOf(record.A); addr.Is4() && len(addrs) < maxAnswered {
+					addrs = append(addrs, addr)
+				}
+			case *dns.CNAME:
+				next = record.Target
+			}
+		}
+		if name = next; name == "" {
+			break
+		}
+	}
+	return addrs
 }
 
 // isLookup is false for updates, zone transfers and the like, which a resolver

@@ -18,7 +18,6 @@ import (
 
 	"agentenv/ebpf/internal/namespace"
 	"agentenv/ebpf/nettest"
-	"agentenv/envd/api"
 	"agentenv/internal/isolate"
 )
 
@@ -98,6 +97,7 @@ func newGuestWith(t testing.TB, n *Network, o offloads) *guest {
 	relays.Go(func() { relay(own, vmm) })
 	relays.Go(func() { relay(vmm, own) })
 	ok(t, g.Ready())
+	ok(t, g.SetPolicy(Policy{}))
 	return g
 }
 
@@ -123,22 +123,6 @@ func openTap(ns *os.File, uid int, offload bool) (*os.File, error) {
 		}
 		return os.NewFile(uintptr(fd), TapName), nil
 	})
-}
-
-// configureGuest leaves out the permanent neighbour, so every test needs ARP.
-func configureGuest() error {
-	tap, err := netlink.LinkByName(TapName)
-	if err != nil {
-		return err
-	}
-	return errors.Join(
-		disableIPv6(TapName),
-		netlink.LinkSetHardwareAddr(tap, api.GuestMAC),
-		netlink.AddrAdd(tap, &netlink.Addr{IPNet: ipNet(api.GuestAddr)}),
-		netlink.LinkSetUp(tap),
-		setUp("lo"),
-		netlink.RouteAdd(&netlink.Route{Gw: api.GatewayAddr.AsSlice()}),
-	)
 }
 
 func relay(from, to *os.File) {

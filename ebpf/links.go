@@ -95,7 +95,7 @@ func syncTap() error {
 // MAC, so frames cross unchanged.
 //
 // The end that comes up first cannot transmit until a kernel worker has seen
-// its carrier. That is this end, which never transmits.
+// its carrier. That is this end, which transmits only the resets of open connections.
 func addVeth(addr netip.Addr, node *os.File) error {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name, attrs.Index, attrs.Flags = "veth0", int(vethIndex(addr)), net.FlagUp

@@ -4,14 +4,16 @@
 // Invariants:
 //   - Every guest has the address api.GuestAddr. The node knows it as
 //     Slot.Addr, and only the node's own packets reach it from api.GatewayAddr.
-//   - A guest can open connections to the DNS forwarder and to public addresses
-//     that are not the node's. Only the node can open one to a guest.
+//   - A guest can open connections to the DNS forwarder, to the operator's open
+//     ranges, and to the public addresses that its policy allows and that are not
+//     the node's. With no policy it can open none. Only the node can open one to a guest.
+//   - Each packet is judged by the whole of one policy.
 //   - A slot's namespace has no address or route, so without its programs
-//     nothing passes: a crash cuts guests off and never lets them out.
+//     nothing passes. Pinned, they go on enforcing after a crash.
 //   - No netfilter rule names a single sandbox.
 //   - An address has no conntrack entries when a slot gets it.
 //
-// Lock order: Network.life, Slot.mu, addressPool.scrubbing, addressPool.mu.
+// Lock order: Network.life, Slot.mu, then gate.mu or addressPool.scrubbing, addressPool.mu.
 // No lock is taken under Network.slots or under those of the DNS forwarder.
 package ebpf
 
@@ -43,6 +45,11 @@ type Config struct {
 	CIDR netip.Prefix
 	// Resolvers answer the guests' DNS queries. Empty, they are the node's own.
 	Resolvers []netip.AddrPort
+	// Open is what every guest may reach, private or not.
+	Open []OpenRange
+	// Pins is where the network mounts a bpffs of its own, and pins its programs,
+	// maps and links. If it is empty, they end with the process.
+	Pins string
 }
 
 // Network is the node's side of every sandbox's network. It is safe for concurrent use.
@@ -50,7 +57,10 @@ type Network struct {
 	// These never change after Open.
 	cidr      netip.Prefix
 	node      *os.File // the namespace that Open was called in
+	opened    []OpenRange
+	pins      pins
 	datapath  *datapath
+	forwarder *forwarder
 	addresses *addressPool
 
 	life struct {
@@ -60,21 +70,21 @@ type Network struct {
 	}
 	slots struct {
 		sync.Mutex
-		open map[*Slot]struct{}
+		open map[netip.Addr]*Slot
 	}
 }
 
 // Open prepares the caller's network namespace for sandboxes, after removing
 // whatever a crashed server with the same CIDR left there.
 func Open(cfg Config) (_ *Network, err error) {
-	n := &Network{cidr: cfg.CIDR}
+	n := &Network{cidr: cfg.CIDR, opened: slices.Clone(cfg.Open)}
 	if n.cidr == (netip.Prefix{}) {
 		n.cidr = DefaultCIDR
 	}
-	if err := validate(n.cidr, cfg.Resolvers); err != nil {
+	if err := errors.Join(validate(n.cidr, cfg.Resolvers), CheckOpenRanges(n.cidr, cfg.Open)); err != nil {
 		return nil, err
 	}
-	n.slots.open = map[*Slot]struct{}{}
+	n.slots.open = map[netip.Addr]*Slot{}
 	n.addresses = newAddressPool(n.cidr, func(stale func(netip.Addr) bool) error {
 		return n.onNode(func() error { return forgetFlows(stale) })
 	})
@@ -85,7 +95,7 @@ func Open(cfg Config) (_ *Network, err error) {
 		return nil, err
 	}
 	teardown.Push(n.node.Close)
-	if err := n.start(cfg.Resolvers); err != nil {
+	if err := n.start(cfg); err != nil {
 		return nil, fmt.Errorf("sandbox network %s: %w", n.cidr, err)
 	}
 	return n, nil
@@ -111,7 +121,7 @@ func validate(cidr netip.Prefix, resolvers []netip.AddrPort) error {
 }
 
 // start runs on the caller's thread, which is in the node's namespace.
-func (n *Network) start(resolvers []netip.AddrPort) error {
+func (n *Network) start(cfg Config) error {
 	teardown := &n.life.teardown
 	claim, err := claimRange(n.cidr)
 	if err != nil {
@@ -129,17 +139,24 @@ func (n *Network) start(resolvers []netip.AddrPort) error {
 		return err
 	}
 
-	forwarder, err := listenDNS(n.node, n.cidr, resolvers)
+	forwarder, err := listenDNS(n.node, n.cidr, cfg.Resolvers, n.gateOf)
 	if err != nil {
 		return fmt.Errorf("start the DNS forwarder: %w", err)
 	}
+	n.forwarder = forwarder
 	teardown.Push(forwarder.close)
-	if n.datapath, err = loadDatapath(nodeAddr(n.cidr), forwarder.ports); err != nil {
+	if n.datapath, err = loadDatapath(n.cidr, forwarder.ports, n.opened); err != nil {
 		return err
 	}
 	teardown.Push(n.datapath.Close)
+	if n.pins, err = mountPins(cfg.Pins, n.cidr, teardown); err != nil {
+		return err
+	}
+	if err := n.datapath.pin(n.pins); err != nil {
+		return err
+	}
 
-	if err := addTable(n.cidr, forwarder.ports); err != nil {
+	if err := addTable(n.cidr, forwarder.ports, n.opened); err != nil {
 		return fmt.Errorf("add the nftables table: %w", err)
 	}
 	if err := addExemptions(n.cidr); err != nil {
@@ -150,7 +167,23 @@ func (n *Network) start(resolvers []netip.AddrPort) error {
 
 func (n *Network) onNode(fn func() error) error { return namespace.Do(n.node, fn) }
 
-// Close closes every slot, then removes the routes and nftables rules. IP
+// gateOf returns the gate of the slot at addr, or nil.
+func (n *Network) gateOf(addr netip.Addr) *gate {
+	n.slots.Lock()
+	defer n.slots.Unlock()
+	if s := n.slots.open[addr]; s != nil {
+		return s.gate
+	}
+	return nil
+}
+
+// Pins is the range's directory in the bpffs, if there is one. Close removes all that is in it.
+func (n *Network) Pins() string { return string(n.pins) }
+
+// OpenRanges returns what Config.Open was.
+func (n *Network) OpenRanges() []OpenRange { return slices.Clone(n.opened) }
+
+// Close closes every slot, then removes the pins, routes and nftables rules. IP
 // forwarding stays on, since others may have come to rely on it.
 func (n *Network) Close() error {
 	n.life.Lock()
@@ -158,7 +191,7 @@ func (n *Network) Close() error {
 	n.life.closed = true
 
 	n.slots.Lock()
-	open := slices.Collect(maps.Keys(n.slots.open))
+	open := slices.Collect(maps.Values(n.slots.open))
 	n.slots.Unlock()
 	var closing errgroup.Group
 	closing.SetLimit(16) // each takes a thread, and mostly waits for the kernel

@@ -95,8 +95,7 @@ func TestCloseLeavesNothing(t *testing.T) {
 	}
 	_, err := dialFromNode("tcp", netip.AddrPortFrom(s.Addr(), 80))
 	wantError(t, err, unix.EHOSTUNREACH)
-	_, err = s.Stats()
-	wantError(t, err, ErrClosed)
+	wantError(t, s.SetPolicy(Policy{}), ErrClosed)
 	ok(t, s.Close())
 	ok(t, vmm.Close())
 

@@ -28,17 +28,6 @@ var (
 	guestEnd = netip.AddrPortFrom(api.GuestAddr.Addr(), 40000)
 )
 
-func checksum(data []byte) uint16 {
-	var sum uint32
-	for i, b := range data {
-		sum += uint32(b) << (8 * (1 - i%2))
-	}
-	for sum > 0xffff {
-		sum = sum>>16 + sum&0xffff
-	}
-	return ^uint16(sum)
-}
-
 func ipPacket(from, to netip.Addr, protocol byte, fragment uint16, body []byte) []byte {
 	p := slices.Concat([]byte{0x45, 0, 0, 0, 0, 0, 0, 0, 64, protocol, 0, 0}, from.AsSlice(), to.AsSlice(), body)
 	be.PutUint16(p[2:], uint16(len(p)))

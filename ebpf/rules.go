@@ -79,6 +79,15 @@ func addressIn(offset uint32, p netip.Prefix) clause {
 	return clause{load(expr.PayloadBaseNetworkHeader, offset, 4), mask(ipNet(p).Mask), compare(is, p.Addr().AsSlice())}
 }
 
+// madeTo matches by the address that a connection's first packet had. It matches no invalid packet.
+func madeTo(p netip.Prefix) clause {
+	return clause{&expr.Ct{Register: 1, Key: expr.CtKeyDST}, mask(ipNet(p).Mask), compare(is, p.Addr().AsSlice())}
+}
+
+func madeToPorts(first, last uint16) clause {
+	return clause{&expr.Ct{Register: 1, Key: expr.CtKeyPROTODST}, compare(expr.CmpOpGte, wirePort(first)), compare(expr.CmpOpLte, wirePort(last))}
+}
+
 func toPort(port uint16) clause {
 	return clause{load(expr.PayloadBaseTransportHeader, 2, 2), compare(is, wirePort(port))}
 }

@@ -2,9 +2,11 @@ package ebpf
 
 import (
 	"fmt"
+	"log/slog"
 	"math"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 
 	"agentenv/ebpf/internal/namespace"
@@ -17,29 +19,24 @@ type Slot struct {
 	network *Network
 	addr    netip.Addr
 	ns      *os.File
+	gate    *gate
 
 	mu       sync.Mutex
 	closed   bool
 	teardown undo.Stack
 }
 
-// Stats is a slot's traffic since Attach, from the guest's point of view.
-type Stats struct{ Sent, Received Counters }
-
-// Counters counts the frames of one direction. A GSO frame counts once.
-type Counters struct {
-	// Bytes and Packets passed the programs. Bytes includes Ethernet headers.
-	Bytes, Packets uint64
-	// Drops were refused by them. What the node's nftables table refuses later
-	// is not among these.
-	Drops uint64
-}
-
-// Attach makes a slot whose tap uid may open. On error it undoes what it did.
-func (n *Network) Attach(uid int) (_ *Slot, err error) {
+// Attach makes a slot whose tap uid may open. Its guest can only answer the
+// node until SetPolicy. On error it undoes what it did.
+func (n *Network) Attach(uid int) (*Slot, error) {
 	if uid < 0 || uid >= math.MaxUint32 {
 		return nil, fmt.Errorf("tap owner %d is not a uid", uid)
 	}
+	return n.attach(func(s *Slot) error { return addTap(s.addr, uid) })
+}
+
+// attach makes a slot, in whose namespace addGuestLink makes the link to the guest.
+func (n *Network) attach(addGuestLink func(*Slot) error) (_ *Slot, err error) {
 	n.life.RLock()
 	defer n.life.RUnlock()
 	if n.life.closed {
@@ -52,16 +49,16 @@ func (n *Network) Attach(uid int) (_ *Slot, err error) {
 		return nil, err
 	}
 	s.teardown.Push(func() error { return n.addresses.release(s.addr) })
-	if err := s.build(uid); err != nil {
+	if err := s.build(addGuestLink); err != nil {
 		return nil, fmt.Errorf("make the network of %s: %w", s.addr, err)
 	}
 	n.slots.Lock()
 	defer n.slots.Unlock()
-	n.slots.open[s] = struct{}{}
+	n.slots.open[s.addr] = s
 	return s, nil
 }
 
-func (s *Slot) build(uid int) (err error) {
+func (s *Slot) build(addGuestLink func(*Slot) error) (err error) {
 	n := s.network
 	if err := n.datapath.add(s.addr); err != nil {
 		return err
@@ -76,7 +73,7 @@ func (s *Slot) build(uid int) (err error) {
 		if err := disableIPv6("default"); err != nil {
 			return err
 		}
-		if err := addTap(s.addr, uid); err != nil {
+		if err := addGuestLink(s); err != nil {
 			return fmt.Errorf("add the tap: %w", err)
 		}
 		if err := addVeth(s.addr, n.node); err != nil {
@@ -84,11 +81,13 @@ func (s *Slot) build(uid int) (err error) {
 		}
 		// The namespace would take the veth with it, but late, and not while a VMM holds it.
 		s.teardown.Push(func() error { return n.onNode(func() error { return deleteLink(linkName(s.addr)) }) })
-		return n.datapath.attach(s.addr, &s.teardown)
+		return n.datapath.attach(s.addr, n.pins, &s.teardown)
 	})
 	if err != nil {
 		return err
 	}
+	s.gate = newGate(n.datapath, s.addr)
+	s.teardown.Push(s.gate.close)
 	return n.onNode(func() error { return routeToSlot(n.cidr, s.addr) })
 }
 
@@ -110,14 +109,40 @@ func (s *Slot) Ready() error {
 	return namespace.Do(s.ns, syncTap)
 }
 
-// Stats reads the slot's counters.
-func (s *Slot) Stats() (Stats, error) {
+// SetPolicy replaces the slot's policy in one step, and resets at both ends the
+// TCP connections that the new one refuses. On error the old one stands.
+func (s *Slot) SetPolicy(p Policy) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		return Stats{}, ErrClosed
+		return ErrClosed
 	}
-	return s.network.datapath.stats(s.addr)
+	var flows []flow
+	if len(p.Deny) > 0 && s.gate.assigned() {
+		var err error
+		if flows, err = s.markFlows(); err != nil {
+			return err
+		}
+	}
+	if err := s.gate.set(p); err != nil {
+		return err
+	}
+	if err := s.prod(slices.DeleteFunc(flows, func(f flow) bool { return !s.gate.denies(f.peer.Addr()) })); err != nil {
+		slog.Warn("idle connections that a policy refuses will end only when they are used", "address", s.addr, "error", err)
+	}
+	return nil
+}
+
+// Resolved lists, oldest first, the addresses that allowed names have opened. It works after Close too.
+func (s *Slot) Resolved() []Resolved { return s.gate.resolved() }
+
+// Trace reads the slot's counters and latest drops. After Close it gives the last that there were.
+func (s *Slot) Trace() (Trace, error) { return s.gate.trace() }
+
+// Stats is the counters of Trace.
+func (s *Slot) Stats() (Stats, error) {
+	t, err := s.Trace()
+	return t.Stats, err
 }
 
 // Close cuts the guest off and removes the node's link, even if the VMM still
@@ -131,6 +156,8 @@ func (s *Slot) Close() error {
 	// Last, so that Network.Close waits for a slot that is half closed.
 	s.network.slots.Lock()
 	defer s.network.slots.Unlock()
-	delete(s.network.slots.open, s)
+	if s.network.slots.open[s.addr] == s { // the address may be another's by now
+		delete(s.network.slots.open, s.addr)
+	}
 	return err
 }

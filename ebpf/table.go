@@ -3,6 +3,7 @@ package ebpf
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -21,7 +22,7 @@ type chain struct {
 
 // chains holds what the programs cannot know from a sandbox's namespace: which
 // addresses are the node's at this moment, and who opened a connection.
-func chains(cidr netip.Prefix, dns dnsPorts) []chain {
+func chains(cidr netip.Prefix, dns dnsPorts, opened []OpenRange) []chain {
 	var (
 		group         = native(linkGroup(cidr))
 		fromSandbox   = meta(expr.MetaKeyIIFGROUP, is, group)
@@ -34,6 +35,7 @@ func chains(cidr netip.Prefix, dns dnsPorts) []chain {
 	filter := func(name string, hook *nftables.ChainHook, priority *nftables.ChainPriority) nftables.Chain {
 		return nftables.Chain{Name: name, Type: nftables.ChainTypeFilter, Hooknum: hook, Priority: priority}
 	}
+	toOpened := openedOnNode(opened)
 	return []chain{
 		// The range exists only inside the node. Replies to guests still bear the
 		// node's public address here, before conntrack.
@@ -42,7 +44,7 @@ func chains(cidr netip.Prefix, dns dnsPorts) []chain {
 			rule(fromElsewhere, notLoopback, toRange, drop),
 		}},
 		// These run before other firewalls, whose silent drops would make a guest wait.
-		{filter("input", nftables.ChainHookInput, nftables.ChainPriorityMangle), [][]expr.Any{
+		{filter("input", nftables.ChainHookInput, nftables.ChainPriorityMangle), slices.Concat([][]expr.Any{
 			rule(known, accept),
 			rule(fromElsewhere, toGateway, prohibit),
 			rule(fromElsewhere, accept),
@@ -52,21 +54,25 @@ func chains(cidr netip.Prefix, dns dnsPorts) []chain {
 			// knows better, and answers with a reset if it has no such connection.
 			rule(toGateway, invalid, midstream, accept),
 			rule(toGateway, invalid, resetting, accept),
+			rule(toGateway, tcp, reset),
+			rule(toGateway, prohibit),
+		}, toOpened, [][]expr.Any{
 			rule(tcp, reset),
 			rule(prohibit),
-		}},
-		{filter("forward", nftables.ChainHookForward, nftables.ChainPriorityMangle), [][]expr.Any{
+		})},
+		{filter("forward", nftables.ChainHookForward, nftables.ChainPriorityMangle), slices.Concat([][]expr.Any{
 			// A smaller uplink often loses large packets without sending ICMP.
 			rule(fromSandbox, opening, clampMSS),
 			rule(toSandbox, known, accept),
 			rule(toSandbox, drop),
 			rule(fromElsewhere, accept),
+		}, toOpened, [][]expr.Any{
 			// A port that Docker or Kubernetes publishes is the node's too.
 			rule(redirected, tcp, reset),
 			rule(redirected, prohibit),
 			// Masquerading would skip it, and it would leave with a sandbox's address.
 			rule(invalid, drop),
-		}},
+		})},
 		// A socket of the node may still be retransmitting to an address's last owner.
 		{filter("output", nftables.ChainHookOutput, nftables.ChainPriorityMangle), [][]expr.Any{
 			rule(toSandbox, known, accept),
@@ -82,11 +88,26 @@ func chains(cidr netip.Prefix, dns dnsPorts) []chain {
 	}
 }
 
+// openedOnNode accepts the connections that were made to the ranges that may
+// include the node, whether or not they have been redirected since.
+func openedOnNode(opened []OpenRange) (rules [][]expr.Any) {
+	for _, r := range opened {
+		switch to := madeTo(r.Prefix); {
+		case r.LastPort != 0:
+			ports := madeToPorts(r.FirstPort, r.LastPort)
+			rules = append(rules, rule(tcp, to, ports, accept), rule(udp, to, ports, accept))
+		case r.Prefix.IsSingleIP():
+			rules = append(rules, rule(to, accept))
+		}
+	}
+	return rules
+}
+
 // addTable installs the table in one transaction.
-func addTable(cidr netip.Prefix, dns dnsPorts) error {
+func addTable(cidr netip.Prefix, dns dnsPorts, opened []OpenRange) error {
 	var conn nftables.Conn
 	table := conn.AddTable(tableFor(cidr))
-	for _, c := range chains(cidr, dns) {
+	for _, c := range chains(cidr, dns, opened) {
 		c.Table = table
 		conn.AddChain(&c.Chain)
 		for _, exprs := range c.rules {

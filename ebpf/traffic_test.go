@@ -37,7 +37,7 @@ func TestTraffic(t *testing.T) {
 
 			stats := must(g.Stats())(t)
 			for _, c := range []Counters{stats.Sent, stats.Received} {
-				if c.Bytes < 2*bulk || c.Drops != 0 {
+				if c.Bytes < 2*bulk || c.Dropped() != 0 {
 					t.Errorf("counted %+v for %d bytes", c, 2*bulk)
 				}
 			}

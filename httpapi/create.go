@@ -60,7 +60,7 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 		return context.Cause(ctx)
 	}
 
-	options := r.options(s.AutoPause, s.Retention)
+	options := r.options(s.AutoPause, s.Retention, s.Sandboxes.DefaultRates())
 	options.TemplateID, options.Alias, options.Env, options.Request = entry.ID, entry.Name, r.EnvVars, requestOf(c)
 	ancestors := entry.Lineage()
 	if r.Image != "" {

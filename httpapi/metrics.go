@@ -23,6 +23,11 @@ type metricView struct {
 	MemCache      int64     `json:"memCache"`
 	DiskUsed      int64     `json:"diskUsed"`
 	DiskTotal     int64     `json:"diskTotal"`
+
+	NetSentBytes     uint64 `json:"netSentBytes"`
+	NetReceivedBytes uint64 `json:"netReceivedBytes"`
+	NetSentDrops     uint64 `json:"netSentDrops"`
+	NetReceivedDrops uint64 `json:"netReceivedDrops"`
 }
 
 func viewMetric(s sandbox.Sample) metricView {
@@ -31,6 +36,7 @@ func viewMetric(s sandbox.Sample) metricView {
 		CPUCount: s.CPUCount, CPUUsedPct: s.CPUUsedPct,
 		MemUsed: s.MemUsed, MemTotal: s.MemTotal, MemCache: s.MemCache,
 		DiskUsed: s.DiskUsed, DiskTotal: s.DiskTotal,
+		NetSentBytes: s.Net.SentBytes, NetReceivedBytes: s.Net.ReceivedBytes, NetSentDrops: s.Net.SentDrops, NetReceivedDrops: s.Net.ReceivedDrops,
 	}
 }
 

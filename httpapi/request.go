@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"maps"
 	"math"
 	"reflect"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -142,14 +144,9 @@ type newSandbox struct {
 	AllowInternetAccess *bool `json:"allow_internet_access"`
 	Network             struct {
 		ingress
+		egress
 		AllowPublicTraffic   *bool `json:"allowPublicTraffic"`
 		ExposeLocalhostPorts *bool `json:"exposeLocalhostPorts"`
-
-		AllowOut    any `json:"allowOut"`
-		DenyOut     any `json:"denyOut"`
-		DNSServers  any `json:"dnsServers"`
-		Rules       any `json:"rules"`
-		EgressProxy any `json:"egressProxy"`
 	} `json:"network"`
 	PausedRetention retentionField `json:"pausedRetentionSeconds"`
 	VolumeMounts    any            `json:"volumeMounts"`
@@ -170,12 +167,6 @@ func (r *newSandbox) check() error {
 		name string
 		set  bool
 	}{
-		{"allow_internet_access: false", !or(r.AllowInternetAccess, true)},
-		{"network.allowOut", !isEmpty(r.Network.AllowOut)},
-		{"network.denyOut", !isEmpty(r.Network.DenyOut)},
-		{"network.dnsServers", !isEmpty(r.Network.DNSServers)},
-		{"network.rules", !isEmpty(r.Network.Rules)},
-		{"network.egressProxy", !isEmpty(r.Network.EgressProxy)},
 		{"volumeMounts", !isEmpty(r.VolumeMounts)},
 		{"iam", !isEmpty(r.IAM)},
 		{"mcp", r.MCP != nil}, // even with no servers, the SDKs go on to start a gateway
@@ -187,13 +178,16 @@ func (r *newSandbox) check() error {
 	if r.AutoResume.Enabled && !or(r.AutoPause, true) {
 		return invalid("autoResume cannot go with autoPause: false")
 	}
-	return errors.Join(r.Network.check(), checkMetadata(r.Metadata), checkEnv(r.EnvVars))
+	return errors.Join(r.Network.ingress.check(), r.Network.egress.check(), checkMetadata(r.Metadata), checkEnv(r.EnvVars))
 }
 
 // readMetadata takes the choices that the SDKs can send only as metadata.
 func (r *newSandbox) readMetadata() error {
 	var retention *int
-	numbers := map[string]**int{"aenv.cpuCount": &r.CPUCount, "aenv.memoryMB": &r.MemoryMB, "aenv.diskSizeMB": &r.DiskSizeMB, retentionKey: &retention}
+	numbers := map[string]**int{
+		"aenv.cpuCount": &r.CPUCount, "aenv.memoryMB": &r.MemoryMB, "aenv.diskSizeMB": &r.DiskSizeMB, retentionKey: &retention,
+		sendLimitKey: &r.Network.SendLimitMbps, receiveLimitKey: &r.Network.ReceiveLimitMbps,
+	}
 	for key, value := range r.Metadata {
 		switch field := numbers[key]; {
 		case key == "aenv.image" && value == "":
@@ -207,7 +201,7 @@ func (r *newSandbox) readMetadata() error {
 			}
 			*field = &n
 		case strings.HasPrefix(key, "aenv."):
-			return invalid("the metadata key %.100q is reserved; aenv knows aenv.image, aenv.cpuCount, aenv.memoryMB, aenv.diskSizeMB and %s", key, retentionKey)
+			return invalid("the metadata key %.100q is reserved; aenv knows aenv.image, %s", key, strings.Join(slices.Sorted(maps.Keys(numbers)), ", "))
 		}
 	}
 	if retention != nil {
@@ -234,7 +228,7 @@ func checkEnv(env map[string]string) error {
 	return nil
 }
 
-func (r *newSandbox) options(autoPause bool, retention time.Duration) sandbox.Options {
+func (r *newSandbox) options(autoPause bool, retention time.Duration, rates sandbox.Rates) sandbox.Options {
 	return sandbox.Options{
 		Metadata:          r.Metadata,
 		AutoPause:         or(r.AutoPause, autoPause || r.AutoResume.Enabled),
@@ -245,5 +239,6 @@ func (r *newSandbox) options(autoPause bool, retention time.Duration) sandbox.Op
 		HideLoopback:      !or(r.Network.ExposeLocalhostPorts, true),
 		MaskHost:          r.Network.MaskRequestHost,
 		HTTPSPorts:        r.Network.ports(),
+		Egress:            r.Network.over(rates, r.AllowInternetAccess),
 	}
 }

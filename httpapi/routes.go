@@ -37,6 +37,8 @@ func (s *server) routes() []route {
 		{post, "/sandboxes/{id}/timeout", s.setTimeout},
 		{post, "/sandboxes/{id}/refreshes", s.refresh},
 		{put, "/sandboxes/{id}/paused-retention", s.setRetention},
+		{get, "/sandboxes/{id}/network", s.network},
+		{put, "/sandboxes/{id}/network", s.setNetwork},
 		{post, "/sandboxes/{id}/pause", s.pause},
 		{post, "/sandboxes/{id}/fork", s.idempotent(s.fork)},
 		{post, "/sandboxes/{id}/snapshots", s.idempotent(s.createSnapshot)},
@@ -87,7 +89,6 @@ var missingFeatures = []struct {
 	path *regexp.Regexp
 	name string
 }{
-	{path: regexp.MustCompile(`^/sandboxes/[^/]+/network$`), name: "egress policy"},
 	{path: regexp.MustCompile(`^/volume(s|content)(/|$)`), name: "volumes"},
 	{path: regexp.MustCompile(`^/secrets(/|$)`), name: "secrets"},
 }

@@ -48,6 +48,7 @@ type detailView struct {
 	AllowInternetAccess bool   `json:"allowInternetAccess"`
 	PauseMode           string `json:"pauseMode,omitempty"`
 	Network             struct {
+		egressView
 		AllowPublicTraffic   bool     `json:"allowPublicTraffic"`
 		ExposeLocalhostPorts bool     `json:"exposeLocalhostPorts"`
 		MaskRequestHost      string   `json:"maskRequestHost,omitempty"`
@@ -82,7 +83,8 @@ func (s *server) listedView(i sandbox.Info) listedView {
 }
 
 func (s *server) detailView(i sandbox.Info) detailView {
-	v := detailView{listedView: s.listedView(i), accessView: s.sandboxView(i).accessView, AllowInternetAccess: true}
+	v := detailView{listedView: s.listedView(i), accessView: s.sandboxView(i).accessView, AllowInternetAccess: !i.Egress.NoInternet}
+	v.Network.egressView = viewEgress(i.Egress)
 	v.Network.AllowPublicTraffic, v.Network.ExposeLocalhostPorts = !i.Private, !i.HideLoopback
 	v.Network.MaskRequestHost, v.Network.HTTPSPorts = i.MaskHost, i.HTTPSPorts
 	v.Lifecycle.OnTimeout, v.Lifecycle.AutoResume = "kill", i.AutoResume

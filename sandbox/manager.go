@@ -14,6 +14,7 @@ import (
 type Manager struct {
 	runtime *machine.Runtime
 	records *Records
+	rates   Rates
 	journal journal
 
 	operations sync.WaitGroup
@@ -85,6 +86,9 @@ func (m *Manager) whileRunning(id string, fn func(*sandbox) error) error {
 func (m *Manager) update(s *sandbox, change func(*Record)) error {
 	record := s.record
 	change(&record)
+	if record.Resolved = nil; record.State != Running {
+		record.Resolved = s.resolved()
+	}
 	if err := m.records.put(record); err != nil {
 		return err
 	}

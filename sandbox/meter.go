@@ -63,7 +63,10 @@ func (s *sandbox) usage() (machine.Usage, error) {
 	usage, err := vm.Usage(ctx, record.AccessToken)
 	if err != nil {
 		slog.Debug("a guest gave no metrics", "sandbox", record.ID, "error", err)
+		return usage, err
 	}
+	t, err := s.trace()
+	usage.Net = machine.Traffic{SentBytes: t.Sent.Bytes, ReceivedBytes: t.Received.Bytes, SentDrops: t.Sent.Dropped(), ReceivedDrops: t.Received.Dropped()}
 	return usage, err
 }
 

@@ -16,12 +16,12 @@ import (
 
 // Open loads the sandboxes on record and holds their snapshots. It starts no
 // VM: ResumeSuspended does.
-func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime) (*Manager, error) {
+func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime, rates Rates) (*Manager, error) {
 	stored, err := records.all()
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{runtime: rt, records: records, sandboxes: map[string]*sandbox{}}
+	m := &Manager{runtime: rt, records: records, rates: rates, sandboxes: map[string]*sandbox{}}
 	for _, record := range stored {
 		if record.Snapshot != "" && !snapshots.Known() {
 			return nil, fmt.Errorf("the repository does not know this node, though its sandbox %s is paused there: mount or name the right one, or delete %s to start afresh", record.ID, records.db.Path())

@@ -39,7 +39,7 @@ func (m *Manager) rollBack(ctx context.Context, s *sandbox, to *snapshot.Snapsho
 		ancestors = s.record.Lineage
 	}
 	s.set(func() { s.machine = nil }) // requests now wait for the outcome
-	vm, err := m.restore(ctx, to, s.record.identity(s.record.Env), true)
+	vm, err := m.restore(ctx, to, &s.record, s.record.Env, s.resolved(), true)
 	if err == nil {
 		if err = m.update(s, func(r *Record) {
 			r.DiskMB, r.Envd, r.Cause = to.DiskMB, cmp.Or(to.Envd, api.Version), ""

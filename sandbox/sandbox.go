@@ -28,6 +28,7 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"agentenv/ebpf"
 	"agentenv/sandbox/lineage"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
@@ -78,6 +79,8 @@ type Options struct {
 	MaskHost string `json:"maskHost,omitempty"`
 	// HTTPSPorts are the guest's ports that speak TLS.
 	HTTPSPorts []uint16 `json:"httpsPorts,omitempty"`
+	// Egress is what it may reach.
+	Egress Egress `json:"egress,omitzero"`
 	// AutoPauseDiskOnly makes the pause at its deadline keep only the disk.
 	AutoPauseDiskOnly bool `json:"autoPauseDiskOnly,omitempty"`
 	// Retention is how long it may stay paused before it is deleted. Zero is for ever.
@@ -115,6 +118,8 @@ type Record struct {
 	snapshot.Pointer
 	// DiskOnly says that its latest pause kept no memory.
 	DiskOnly bool `json:"diskOnly,omitempty"`
+	// Resolved is what its allowed domains had opened when it last stopped running.
+	Resolved []ebpf.Resolved `json:"resolved,omitempty"`
 	// Suspended marks a pause made by the server's shutdown, which the next
 	// start undoes. EndAt is then still the deadline.
 	Suspended bool `json:"suspended,omitempty"`
@@ -148,6 +153,8 @@ type sandbox struct {
 	paused   *snapshot.Snapshot // its latest pause, or the one before if that was lost
 	captures []*snapshot.Durability
 	removed  bool
+	slot     *ebpf.Slot // its latest machine's, even if that has stopped
+	earlier  ebpf.Trace // of the slots before that
 }
 
 // check returns why the sandbox can serve no operation but kill. It needs op or mu.

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"agentenv/ebpf"
 	"agentenv/envd/api"
 	"agentenv/internal/ident"
 	"agentenv/sandbox/lineage"
@@ -30,7 +31,7 @@ func (m *Manager) Create(ctx context.Context, from *snapshot.Snapshot, ancestors
 		return Info{}, err
 	}
 	defer m.operations.Done()
-	started := m.spawn(ctx, from, ancestors, lineage.Created, options, timeout, 1)[0]
+	started := m.spawn(ctx, from, ancestors, lineage.Created, options, nil, timeout, 1)[0]
 	return started.Info, started.Err
 }
 
@@ -48,13 +49,14 @@ func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.D
 	defer snap.Release()
 	snap.Branch()
 	source.Request = request
-	children := m.spawn(ctx, snap, source.Lineage, lineage.Fork, source.Options, timeout, count)
+	network, _ := m.Network(id) // a source that has just gone has no addresses to pass on
+	children := m.spawn(ctx, snap, source.Lineage, lineage.Fork, source.Options, network.Resolved, timeout, count)
 	m.noteFork(id, children)
 	return children, nil
 }
 
 // spawn restores from count times. Lifetimes start together, when all are up.
-func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors lineage.Path, kind lineage.Kind, options Options, timeout time.Duration, count int) []Started {
+func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors lineage.Path, kind lineage.Kind, options Options, resolved []ebpf.Resolved, timeout time.Duration, count int) []Started {
 	env, popular := options.Env, true
 	if kind == lineage.Fork { // its capture has the variables, and is not restored again
 		env, popular = nil, false
@@ -68,7 +70,7 @@ func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors 
 			AccessToken: ident.Secret(), TrafficToken: ident.Secret(),
 		}
 		restores.Go(func() {
-			machines[i], r.Err = m.restore(ctx, from, r.identity(env), popular)
+			machines[i], r.Err = m.restore(ctx, from, &r.Record, env, resolved, popular)
 		})
 	}
 	restores.Wait()
@@ -95,17 +97,18 @@ func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors 
 	return results
 }
 
-// restore blames ctx, rather than the guest, for a start that it cut short.
-func (m *Manager) restore(ctx context.Context, from *snapshot.Snapshot, identity api.Init, popular bool) (*machine.Machine, error) {
-	vm, err := m.runtime.Restore(ctx, from, identity, popular)
+// restore starts a machine with r's identity and policy. It blames ctx, rather than the guest, for a start that it cut short.
+func (m *Manager) restore(ctx context.Context, from *snapshot.Snapshot, r *Record, env map[string]string, resolved []ebpf.Resolved, popular bool) (*machine.Machine, error) {
+	policy, err := r.Egress.policy(resolved)
+	if err != nil {
+		return nil, err
+	}
+	identity := api.Init{SandboxID: r.ID, TemplateID: r.TemplateID, AccessToken: r.AccessToken, EnvVars: env}
+	vm, err := m.runtime.Restore(ctx, from, machine.Owner{Identity: identity, Policy: &policy}, popular)
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	return vm, err
-}
-
-func (r *Record) identity(env map[string]string) api.Init {
-	return api.Init{SandboxID: r.ID, TemplateID: r.TemplateID, AccessToken: r.AccessToken, EnvVars: env}
 }
 
 func (r *Record) run(timeout time.Duration) {
@@ -134,6 +137,7 @@ func (m *Manager) admit(record Record, vm *machine.Machine, from *snapshot.Snaps
 
 // serve puts vm in service, and sees that its death is noticed.
 func (m *Manager) serve(s *sandbox, vm *machine.Machine) {
+	s.useSlot(vm.Slot())
 	s.set(func() { s.machine = vm })
 	m.watchers.Go(func() {
 		<-vm.Done()
@@ -187,7 +191,7 @@ func (m *Manager) resume(s *sandbox, part Part, running func(*Record)) error {
 		return err
 	}
 	defer from.Release()
-	vm, err := m.runtime.Restore(context.Background(), from, s.record.identity(nil), false)
+	vm, err := m.restore(context.Background(), from, &s.record, nil, s.resolved(), false)
 	if err != nil {
 		return err
 	}

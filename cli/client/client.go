@@ -25,7 +25,7 @@ import (
 func SandboxCommands() []*cobra.Command {
 	return []*cobra.Command{
 		startCommand(), connectCommand(), execCommand(), listCommand(), logsCommand(), uploadCommand(), downloadCommand(),
-		pauseCommand(), resumeCommand(), forkCommand(), rollbackCommand(), timeoutCommand(), deleteCommand(), treeCommand(), topCommand(),
+		pauseCommand(), resumeCommand(), forkCommand(), rollbackCommand(), timeoutCommand(), deleteCommand(), treeCommand(), topCommand(), netCommand(),
 	}
 }
 

@@ -187,14 +187,6 @@ func (n *node) openStorage(ctx context.Context) error {
 	return nil
 }
 
-func (n *node) openNetwork(context.Context) (err error) {
-	if n.links, err = ebpf.Open(ebpf.Config{CIDR: n.network, Resolvers: n.resolvers}); err != nil {
-		return err
-	}
-	n.teardown.Push(n.links.Close)
-	return nil
-}
-
 // openState has the sandboxes take their holds before the sweep lets go of the rest.
 func (n *node) openState(context.Context) (err error) {
 	n.snapshots, err = snapshot.Open(snapshot.Config{
@@ -207,7 +199,7 @@ func (n *node) openState(context.Context) (err error) {
 	n.teardown.Push(n.snapshots.Close)
 	n.runtime, n.templates = machine.New(n.storage, n.links, n.snapshots, n.pools, n.drivers()...), template.New(n.snapshots)
 	n.teardown.Do(n.runtime.Close)
-	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime); err != nil {
+	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime, n.egress.rates); err != nil {
 		return err
 	}
 	n.teardown.Push(n.sandboxes.Close)

@@ -51,6 +51,7 @@ type settings struct {
 	repository             repoSettings
 	reclaim                reclaimSettings
 	admission              admissionSettings
+	egress                 egressSettings
 
 	resolvers []netip.AddrPort // dns, parsed
 }
@@ -83,6 +84,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.DurationVar(&s.gcInterval, "gc-interval", time.Hour, "longest `time` that the repository goes without a collection of garbage; 0 leaves it to deletions and aenv gc")
 	f.TextVar(&s.network, "network", ebpf.DefaultCIDR, "private `range` that sandboxes' addresses come from")
 	f.StringSliceVar(&s.dns, "dns", nil, "`addresses` of the resolvers that answer guests (default the host's)")
+	s.egress.define(f)
 	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
 }
 
@@ -182,7 +184,7 @@ func (s *settings) check() error {
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
 	}
-	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check()); err != nil {
+	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network)); err != nil {
 		return err
 	}
 	switch {

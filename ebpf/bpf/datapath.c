@@ -1,5 +1,5 @@
-// The two programs of a sandbox's namespace: from_guest on the tap's ingress
-// and to_guest on the veth's. No packet reaches that namespace's own stack.
+// The two programs of a sandbox's namespace: aenv_from_guest on the tap's ingress
+// and aenv_to_guest on the veth's. No packet reaches that namespace's own stack.
 //
 // They translate between the guest's view, which is the same in every sandbox,
 // and the node's:
@@ -8,11 +8,12 @@
 //	gateway_addr      <->  node_addr
 //	gateway_addr:53   <->  node_addr:dns_udp_port or dns_tcp_port
 
-#include "packet.h"
+#include "policy.h"
 
 #include <linux/pkt_cls.h>
 
 #define DNS_PORT bpf_htons(53)
+#define FIRST_TAP 256
 #define ARP_ETHERNET 1
 #define ARP_REQUEST 1
 #define ARP_REPLY 2
@@ -25,43 +26,19 @@ volatile const __be16 dns_udp_port;
 volatile const __be16 dns_tcp_port;
 volatile const __u8 gateway_mac[ETH_ALEN];
 
-struct counters {
-	__u64 bytes;
-	__u64 packets;
-	__u64 drops;
+struct flow {
+	__be32 slot_addr, peer_addr;
+	__be16 guest_port, peer_port;
 };
 
-struct slot {
-	struct counters sent;
-	struct counters received;
-	__be32 addr;
-};
-
-// Keyed by the tap's interface index, which is even and which no other slot
-// has. The veth has the next index.
+// Connections that a change of policy has cut off. Each may send its peer one
+// reset: with more, a guest could signal in their sequence numbers.
 struct {
-	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__uint(max_entries, 65536);
-	__type(key, __u32);
-	__type(value, struct slot);
-} slots SEC(".maps");
-
-struct prefix {
-	__u32 bits;
-	__be32 addr;
-};
-
-// The destinations that no guest may send to.
-struct {
-	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__uint(max_entries, 64);
-	__type(key, struct prefix);
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, 16384);
+	__type(key, struct flow);
 	__type(value, __u8);
-} denied SEC(".maps");
-
-enum direction { FROM_GUEST, TO_GUEST };
+} aenv_ending SEC(".maps");
 
 static __always_inline __be16 dns_port(const struct packet *p)
 {
@@ -94,34 +71,77 @@ static __always_inline bool translate_headers(struct __sk_buff *skb, const struc
 	return p->ports[peer] != dns_to;
 }
 
+// quote is read only if p is an ICMP error.
 static __always_inline bool translate(struct __sk_buff *skb, const struct slot *slot, const struct packet *p,
-				      enum direction direction)
+				      const struct packet *quote, enum direction direction)
 {
 	enum end guest = direction == FROM_GUEST ? SOURCE : DESTINATION;
-	struct packet quote = {};
 
 	if (!translate_headers(skb, slot, p, direction, guest))
 		return false;
 	if (!is_icmp_error(p))
 		return true;
-	if (!parse_quote(skb, p, &quote))
-		return false;
 	// Only the node may report on the guest's traffic with the node.
-	if (direction == TO_GUEST && quote.ip.daddr == node_addr && p->ip.saddr != node_addr)
+	if (direction == TO_GUEST && quote->ip.daddr == node_addr && p->ip.saddr != node_addr)
 		return false;
 	// The quoted packet went the other way.
-	return translate_headers(skb, slot, &quote, direction, guest == SOURCE ? DESTINATION : SOURCE);
+	return translate_headers(skb, slot, quote, direction, guest == SOURCE ? DESTINATION : SOURCE);
 }
 
-// The egress policy. What it lets through to the node must still satisfy the
-// node's nftables table, which knows its addresses and connections.
-static __always_inline bool may_send(const struct packet *p)
+static __always_inline struct peer peer_at(const struct packet *p, enum end end)
 {
-	struct prefix destination = { .bits = 32, .addr = p->ip.daddr };
+	bool ported = p->ip.protocol == IPPROTO_TCP || p->ip.protocol == IPPROTO_UDP;
 
-	if (p->ip.daddr == gateway_addr)
-		return !is_tcp(p) || !p->tcp.syn || p->tcp.ack || p->tcp.dest == DNS_PORT;
-	return !bpf_map_lookup_elem(&denied, &destination);
+	return (struct peer){
+		.addr = address(p, end), .protocol = p->ip.protocol,
+		.port = p->has_ports ? bpf_ntohs(p->ports[end]) : 0, .port_elsewhere = ported && !p->has_ports,
+	};
+}
+
+// A guest may answer the node, and ask it about names once it has a policy.
+static __always_inline enum reason judge_for_gateway(const struct policy *policy, const struct packet *p)
+{
+	if (p->has_ports && p->ports[DESTINATION] == DNS_PORT)
+		return policy->version == VERSION_CLOSED ? REASON_UNASSIGNED : PASS;
+	return is_tcp(p) && p->tcp.syn && !p->tcp.ack ? REASON_PRIVATE : PASS;
+}
+
+// Decides about a frame, and translates it if it may pass.
+static __always_inline enum reason admit(struct __sk_buff *skb, __u32 tap, struct slot *slot, struct packet *p,
+					 struct peer *peer, enum direction direction)
+{
+	bool out = direction == FROM_GUEST;
+	__u32 number = (tap - FIRST_TAP) / 2;
+	struct policy *policy = bpf_map_lookup_elem(&aenv_policies, &number);
+	struct packet quote = {};
+	enum reason reason = PASS;
+
+	if (!policy || !parse(skb, p))
+		return REASON_MALFORMED;
+	*peer = peer_at(p, out ? DESTINATION : SOURCE);
+	if (out ? p->ip.saddr != guest_addr : p->ip.daddr != slot->addr)
+		return REASON_SPOOFED;
+	if (is_icmp_error(p)) {
+		if (!parse_quote(skb, p, &quote))
+			return REASON_MALFORMED;
+		if (!out) // any router may report on an allowed flow
+			*peer = peer_at(&quote, DESTINATION);
+	}
+
+	if (peer->addr != (out ? gateway_addr : node_addr)) {
+		reason = judge(number, policy, peer);
+		if (reason == PASS && !within_rate(&slot->paid_at[direction], policy->mbps[direction], skb->len))
+			reason = REASON_RATE;
+	} else if (out) {
+		reason = judge_for_gateway(policy, p);
+	}
+	return reason == PASS && !translate(skb, slot, p, &quote, direction) ? REASON_SPOOFED : reason;
+}
+
+// What may pass later is dropped in silence, so that it is sent again.
+static __always_inline bool calls_for_reset(enum reason reason, const struct packet *p)
+{
+	return (reason == REASON_POLICY || reason == REASON_PRIVATE) && is_tcp(p) && !p->tcp.rst;
 }
 
 struct arp {
@@ -157,55 +177,55 @@ static __always_inline bool turn_into_arp_reply(struct __sk_buff *skb)
 	       !bpf_skb_store_bytes(skb, ETH_HLEN, &arp, sizeof(arp), 0);
 }
 
-static __always_inline void count(struct counters *c, const struct __sk_buff *skb)
-{
-	__sync_fetch_and_add(&c->bytes, skb->len);
-	__sync_fetch_and_add(&c->packets, 1);
-}
-
-static __always_inline int drop(struct counters *c)
-{
-	__sync_fetch_and_add(&c->drops, 1);
-	return TC_ACT_SHOT;
-}
-
 SEC("tcx/ingress")
-int from_guest(struct __sk_buff *skb)
+int aenv_from_guest(struct __sk_buff *skb)
 {
-	__u32 tap = skb->ingress_ifindex;
-	struct slot *slot = bpf_map_lookup_elem(&slots, &tap);
+	__u32 tap = skb->ingress_ifindex, veth = tap + 1;
+	struct slot *slot = bpf_map_lookup_elem(&aenv_slots, &tap);
 	struct packet p = {};
+	struct peer peer = {};
 
 	if (!slot)
 		return TC_ACT_SHOT;
-	if (skb->protocol == bpf_htons(ETH_P_ARP))
-		return turn_into_arp_reply(skb) ? bpf_redirect(tap, 0) : drop(&slot->sent);
-	if (!parse(skb, &p) || p.ip.saddr != guest_addr)
-		return drop(&slot->sent);
-	if (!may_send(&p)) {
-		drop(&slot->sent);
-		return is_tcp(&p) && !p.tcp.rst && turn_into_reset(skb, &p) ? bpf_redirect(tap, 0) : TC_ACT_SHOT;
+	if (skb->protocol == bpf_htons(ETH_P_ARP) && turn_into_arp_reply(skb))
+		return bpf_redirect(tap, 0);
+	enum reason reason = admit(skb, tap, slot, &p, &peer, FROM_GUEST);
+	if (reason == PASS) {
+		count(slot, FROM_GUEST, skb->len);
+		// Straight to the ingress of the node's end, past this end's queue.
+		return bpf_redirect_peer(veth, 0);
 	}
-	if (!translate(skb, slot, &p, FROM_GUEST))
-		return drop(&slot->sent);
-	count(&slot->sent, skb);
-	// Straight to the ingress of the node's end, past this end's queue.
-	return bpf_redirect_peer(tap + 1, 0);
+
+	count_drop(slot, FROM_GUEST, reason, &peer);
+	if (!calls_for_reset(reason, &p))
+		return TC_ACT_SHOT;
+	struct flow flow = { slot->addr, p.ip.daddr, p.tcp.source, p.tcp.dest };
+	if (!bpf_map_delete_elem(&aenv_ending, &flow))
+		send_reset_on(skb, &p, slot->addr, p.ip.daddr, veth);
+	return turn_into_reset(skb, &p) ? bpf_redirect(tap, 0) : TC_ACT_SHOT;
 }
 
 SEC("tcx/ingress")
-int to_guest(struct __sk_buff *skb)
+int aenv_to_guest(struct __sk_buff *skb)
 {
-	__u32 tap = skb->ingress_ifindex - 1;
-	struct slot *slot = bpf_map_lookup_elem(&slots, &tap);
+	__u32 veth = skb->ingress_ifindex, tap = veth - 1;
+	struct slot *slot = bpf_map_lookup_elem(&aenv_slots, &tap);
 	struct packet p = {};
+	struct peer peer = {};
 
 	if (!slot)
 		return TC_ACT_SHOT;
-	if (!parse(skb, &p) || !translate(skb, slot, &p, TO_GUEST))
-		return drop(&slot->received);
-	count(&slot->received, skb);
-	return bpf_redirect(tap, 0);
+	enum reason reason = admit(skb, tap, slot, &p, &peer, TO_GUEST);
+	if (reason == PASS) {
+		count(slot, TO_GUEST, skb->len);
+		return bpf_redirect(tap, 0);
+	}
+
+	count_drop(slot, TO_GUEST, reason, &peer);
+	if (!calls_for_reset(reason, &p))
+		return TC_ACT_SHOT;
+	send_reset_on(skb, &p, p.ip.saddr, guest_addr, tap);
+	return turn_into_reset(skb, &p) ? bpf_redirect(veth, 0) : TC_ACT_SHOT;
 }
 
 char program_license[] SEC("license") = "Dual MIT/GPL";

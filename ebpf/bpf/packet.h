@@ -178,19 +178,45 @@ static __always_inline bool swap_macs(struct __sk_buff *skb)
 	       !bpf_skb_store_bytes(skb, ETH_ALEN, macs[0], ETH_ALEN, 0);
 }
 
+// The headers of a TCP reset, with checksums of zero.
+struct reset {
+	struct iphdr ip;
+	struct tcphdr tcp;
+};
+
+static __always_inline struct reset new_reset(__be32 from, __be16 from_port, __be32 to, __be16 to_port)
+{
+	return (struct reset){
+		.ip = { .version = 4, .ihl = 5, .tot_len = bpf_htons(sizeof(struct reset)),
+			.frag_off = bpf_htons(IP_DONT_FRAGMENT), .ttl = 64, .protocol = IPPROTO_TCP,
+			.saddr = from, .daddr = to },
+		.tcp = { .source = from_port, .dest = to_port, .doff = 5, .rst = 1 },
+	};
+}
+
+// Puts a reset in place of a TCP segment.
+static __always_inline bool store_reset(struct __sk_buff *skb, struct reset *reset)
+{
+	__be32 pseudo[] = { reset->ip.saddr, reset->ip.daddr, bpf_htonl(IPPROTO_TCP << 16 | sizeof(reset->tcp)) };
+	__u32 check_at = TRANSPORT_AT + offsetof(struct tcphdr, check);
+
+	// The checksums start at zero and the helpers add each part, so the result
+	// is right whether or not the sender left its checksum to the device.
+	__u32 ip_sum = bpf_csum_diff(NULL, 0, (__be32 *)&reset->ip, sizeof(reset->ip), 0);
+	__u32 tcp_sum = bpf_csum_diff(NULL, 0, (__be32 *)&reset->tcp, sizeof(reset->tcp), 0);
+	__u32 pseudo_sum = bpf_csum_diff(NULL, 0, pseudo, sizeof(pseudo), 0);
+
+	return !bpf_skb_change_tail(skb, IP_AT + sizeof(*reset), 0) &&
+	       !bpf_skb_store_bytes(skb, IP_AT, reset, sizeof(*reset), 0) &&
+	       !bpf_l3_csum_replace(skb, IP_AT + offsetof(struct iphdr, check), 0, ip_sum, 0) &&
+	       !bpf_l4_csum_replace(skb, check_at, 0, pseudo_sum, BPF_F_PSEUDO_HDR) &&
+	       !bpf_l4_csum_replace(skb, check_at, 0, tcp_sum, 0);
+}
+
 // Replaces a TCP segment with the reset that a closed port would answer.
 static __always_inline bool turn_into_reset(struct __sk_buff *skb, const struct packet *p)
 {
-	struct {
-		struct iphdr ip;
-		struct tcphdr tcp;
-	} reset = {
-		.ip = { .version = 4, .ihl = 5, .tot_len = bpf_htons(sizeof(reset)),
-			.frag_off = bpf_htons(IP_DONT_FRAGMENT), .ttl = 64, .protocol = IPPROTO_TCP,
-			.saddr = p->ip.daddr, .daddr = p->ip.saddr },
-		.tcp = { .source = p->tcp.dest, .dest = p->tcp.source, .doff = 5, .rst = 1 },
-	};
-	__be32 pseudo[] = { p->ip.saddr, p->ip.daddr, bpf_htonl(IPPROTO_TCP << 16 | sizeof(reset.tcp)) };
+	struct reset reset = new_reset(p->ip.daddr, p->tcp.dest, p->ip.saddr, p->tcp.source);
 
 	if (p->tcp.ack) {
 		reset.tcp.seq = p->tcp.ack_seq;
@@ -200,16 +226,16 @@ static __always_inline bool turn_into_reset(struct __sk_buff *skb, const struct 
 		reset.tcp.ack = 1;
 		reset.tcp.ack_seq = bpf_htonl(bpf_ntohl(p->tcp.seq) + data + p->tcp.syn + p->tcp.fin);
 	}
+	return store_reset(skb, &reset) && swap_macs(skb);
+}
 
-	// The checksums start at zero and the helpers add each part, so the result
-	// is right whether or not the guest left its checksum to the device.
-	__u32 ip_sum = bpf_csum_diff(NULL, 0, (__be32 *)&reset.ip, sizeof(reset.ip), 0);
-	__u32 tcp_sum = bpf_csum_diff(NULL, 0, (__be32 *)&reset.tcp, sizeof(reset.tcp), 0);
-	__u32 pseudo_sum = bpf_csum_diff(NULL, 0, pseudo, sizeof(pseudo), 0);
+// Sends a reset out of a link, where a TCP segment was going and with the addresses given. It overwrites the segment.
+static __always_inline void send_reset_on(struct __sk_buff *skb, const struct packet *p, __be32 from, __be32 to,
+					  __u32 link)
+{
+	struct reset reset = new_reset(from, p->tcp.source, to, p->tcp.dest);
 
-	return !bpf_skb_change_tail(skb, IP_AT + sizeof(reset), 0) && swap_macs(skb) &&
-	       !bpf_skb_store_bytes(skb, IP_AT, &reset, sizeof(reset), 0) &&
-	       !bpf_l3_csum_replace(skb, IP_AT + offsetof(struct iphdr, check), 0, ip_sum, 0) &&
-	       !bpf_l4_csum_replace(skb, p->check_at, 0, pseudo_sum, BPF_F_PSEUDO_HDR) &&
-	       !bpf_l4_csum_replace(skb, p->check_at, 0, tcp_sum, 0);
+	reset.tcp.seq = p->tcp.seq;
+	if (store_reset(skb, &reset))
+		bpf_clone_redirect(skb, link, 0);
 }

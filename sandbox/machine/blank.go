@@ -160,26 +160,27 @@ func (b *blanks) add(snap *snapshot.Snapshot) error {
 
 // Unmounted starts a machine of disk's shape whose guest has the disk but has not mounted it.
 func (r *Runtime) Unmounted(ctx context.Context, disk *snapshot.Snapshot, identity api.Init) (*Machine, error) {
-	return r.unmounted(ctx, disk, identity, once)
+	return r.unmounted(ctx, disk, Owner{Identity: identity}, once)
 }
 
-func (r *Runtime) unmounted(ctx context.Context, disk *snapshot.Snapshot, identity api.Init, why demand) (*Machine, error) {
+func (r *Runtime) unmounted(ctx context.Context, disk *snapshot.Snapshot, owner Owner, why demand) (*Machine, error) {
 	blank, err := r.blank(ctx, disk.Shape)
 	if err != nil {
 		return nil, err
 	}
 	defer blank.Release()
-	defaults := disk.Defaults.With(defaultsOf(identity))
+	identity := &owner.Identity
+	defaults := disk.Defaults.With(defaultsOf(*identity))
 	identity.EnvVars, identity.DefaultUser, identity.DefaultWorkdir = defaults.Env, defaults.User, defaults.Workdir
-	m, err := r.restore(ctx, blank, disk, identity, why)
+	m, err := r.restore(ctx, blank, disk, owner, why)
 	if err == nil {
 		m.unmounted = true
 	}
 	return m, err
 }
 
-func (r *Runtime) startFromDisk(ctx context.Context, disk *snapshot.Snapshot, identity api.Init, why demand) (*Machine, error) {
-	m, err := r.unmounted(ctx, disk, identity, why)
+func (r *Runtime) startFromDisk(ctx context.Context, disk *snapshot.Snapshot, owner Owner, why demand) (*Machine, error) {
+	m, err := r.unmounted(ctx, disk, owner, why)
 	if err != nil {
 		return nil, err
 	}

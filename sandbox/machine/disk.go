@@ -101,7 +101,7 @@ func (r *Runtime) DiskOf(ctx context.Context, snap *snapshot.Snapshot) (*snapsho
 		return r.snapshots.Borrow(snap.DiskAlone()), nil
 	}
 	disk, _, err := r.snapshots.Derive(ctx, snap, snapshot.Step{Recipe: "write out " + snap.ID, Fleeting: true, Make: func() (*snapshot.Snapshot, error) {
-		m, err := r.Restore(ctx, snap, api.Init{}, false)
+		m, err := r.Restore(ctx, snap, Owner{}, false)
 		if errors.Is(err, errNoAnswer) { // any other failure is the host's, and may pass
 			err = fmt.Errorf("%w: %w", ErrNotFrozen, err)
 		}

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 
+	"agentenv/ebpf"
 	"agentenv/envd/api"
 )
 
@@ -22,7 +23,18 @@ type Usage struct {
 	MemCache   int64   `json:"mem_cache"`
 	DiskTotal  int64   `json:"disk_total"`
 	DiskUsed   int64   `json:"disk_used"`
+	// Net is not the guest's to say, and is left for the caller.
+	Net Traffic `json:"-"`
 }
+
+// Traffic is the sums of a network's counters.
+type Traffic struct{ SentBytes, ReceivedBytes, SentDrops, ReceivedDrops uint64 }
+
+// Slot is the machine's network. Its counters can still be read once the machine has stopped.
+func (m *Machine) Slot() *ebpf.Slot { return m.slot }
+
+// OpenRanges are what the operator has opened to every guest.
+func (r *Runtime) OpenRanges() []ebpf.OpenRange { return r.network.OpenRanges() }
 
 // Usage asks the guest what it uses. token is its access token.
 func (m *Machine) Usage(ctx context.Context, token string) (usage Usage, err error) {

@@ -7,7 +7,6 @@ import (
 	"runtime"
 	"time"
 
-	"agentenv/envd/api"
 	"agentenv/internal/stage"
 	"agentenv/sandbox/machine/pool"
 	"agentenv/snapshot"
@@ -82,7 +81,7 @@ func (r *Runtime) takeWarm(ctx context.Context, snap *snapshot.Snapshot) (m *Mac
 func (r *Runtime) prewarm(snap *snapshot.Snapshot) (*Machine, error) {
 	ctx, cancel := context.WithTimeout(r.open, restoreTimeout)
 	defer cancel()
-	m, err := r.restoreAny(ctx, snap, api.Init{}, ahead)
+	m, err := r.restoreAny(ctx, snap, Owner{}, ahead)
 	if err != nil {
 		if r.open.Err() == nil {
 			slog.Warn("could not restore a guest ahead of need", "snapshot", snap.ID, "error", err)
@@ -97,16 +96,19 @@ func (r *Runtime) prewarm(snap *snapshot.Snapshot) (*Machine, error) {
 	return m, nil
 }
 
-// assign gives a warm guest its identity, and a clock and entropy that are fresh again.
-func (m *Machine) assign(ctx context.Context, identity api.Init, clock *stage.Clock) error {
+// assign gives a warm guest its policy, its identity, and a clock and entropy that are fresh again.
+func (m *Machine) assign(ctx context.Context, owner Owner, clock *stage.Clock) error {
 	ctx, cancel := context.WithTimeout(ctx, restoreTimeout)
 	defer cancel()
+	if err := owner.enforce(m.slot); err != nil {
+		return m.abandon(err)
+	}
 	if err := m.vm.Thaw(ctx); err != nil {
 		return m.abandon(err)
 	}
 	clock.Lap(stage.VMM)
 	defer clock.Lap(stage.Guest)
-	if err := m.Init(ctx, identity); err != nil {
+	if err := m.Init(ctx, owner.Identity); err != nil {
 		return m.abandon(err)
 	}
 	return nil

@@ -94,23 +94,38 @@ func (r *Runtime) Close() {
 	r.work.wait()
 }
 
-// Restore starts a machine from snap, and returns when envd has taken identity,
-// whose clock and entropy it fills in. popular says that snap is likely to be
+// Owner is whom a machine is started for. The zero value is no one.
+type Owner struct {
+	// Identity has its clock and entropy filled in.
+	Identity api.Init
+	// Policy is in force before the guest runs. With none, all that it sends but to the node is lost in silence.
+	Policy *ebpf.Policy
+}
+
+func (o Owner) enforce(slot *ebpf.Slot) error {
+	if o.Policy == nil {
+		return nil
+	}
+	return slot.SetPolicy(*o.Policy)
+}
+
+// Restore starts a machine from snap, and returns when envd has taken its
+// owner's identity. popular says that snap is likely to be
 // restored again, and so is worth keeping cached and warm. A snapshot that is only
 // a disk is given to the blank snapshot of its shape.
-func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, popular bool) (*Machine, error) {
+func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, owner Owner, popular bool) (*Machine, error) {
 	if !popular {
-		return r.restoreAny(ctx, snap, identity, once)
+		return r.restoreAny(ctx, snap, owner, once)
 	}
 	// A disk's default user and directory are made as it is mounted, which a warm guest has done.
-	if identity.DefaultUser == "" && identity.DefaultWorkdir == "" {
+	if owner.Identity.DefaultUser == "" && owner.Identity.DefaultWorkdir == "" {
 		clock := stage.Start("warm_start")
 		m, done := r.takeWarm(ctx, snap)
 		defer done()
 		if m != nil {
 			defer clock.Stop()
 			clock.Lap("queue")
-			err := m.assign(ctx, identity, clock)
+			err := m.assign(ctx, owner, clock)
 			if err == nil {
 				r.inUse.add(m)
 				return m, nil
@@ -118,7 +133,7 @@ func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, identity
 			slog.Warn("a warm guest failed, so another is restored", "snapshot", snap.ID, "error", err)
 		}
 	}
-	return r.restoreAny(ctx, snap, identity, often)
+	return r.restoreAny(ctx, snap, owner, often)
 }
 
 // demand is why a snapshot is being restored.
@@ -138,16 +153,16 @@ func (d demand) clock(operation string) *stage.Clock {
 	return stage.Start(operation)
 }
 
-func (r *Runtime) restoreAny(ctx context.Context, snap *snapshot.Snapshot, identity api.Init, why demand) (*Machine, error) {
+func (r *Runtime) restoreAny(ctx context.Context, snap *snapshot.Snapshot, owner Owner, why demand) (*Machine, error) {
 	if snap.DiskOnly() {
-		return r.startFromDisk(ctx, snap, identity, why)
+		return r.startFromDisk(ctx, snap, owner, why)
 	}
-	return r.restore(ctx, snap, snap, identity, why)
+	return r.restore(ctx, snap, snap, owner, why)
 }
 
 // restore starts a machine with snap's memory and VMM state, and disk's disk.
 // why is said of disk. If snap is another it is a blank, and those are always in demand.
-func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, identity api.Init, why demand) (*Machine, error) {
+func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, owner Owner, why demand) (*Machine, error) {
 	clock := why.clock("restore")
 	defer clock.Stop()
 	saved, err := snap.Saved()
@@ -174,7 +189,7 @@ func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, id
 	for retry := true; ; retry = false {
 		m := r.newMachine(from, snap, disk)
 		m.popularDisk = popular
-		err := m.wake(ctx, saved, identity, popular || snap != disk, clock)
+		err := m.wake(ctx, saved, owner, popular || snap != disk, clock)
 		if err == nil {
 			if wanted {
 				r.inUse.add(m)
@@ -211,10 +226,14 @@ func (r *Runtime) awaitTurn(ctx context.Context, shape vmm.Shape) (done func(), 
 	}, nil
 }
 
-func (m *Machine) wake(ctx context.Context, saved vmm.Saved, identity api.Init, popular bool, clock *stage.Clock) error {
+func (m *Machine) wake(ctx context.Context, saved vmm.Saved, owner Owner, popular bool, clock *stage.Clock) error {
 	b, done, err := m.rt.takeBerth(ctx, release{m.current.VMM, saved.Version})
 	defer done()
 	if err != nil {
+		return err
+	}
+	if err := owner.enforce(b.slot); err != nil {
+		b.discard()
 		return err
 	}
 	clock.Lap("berth")
@@ -223,7 +242,7 @@ func (m *Machine) wake(ctx context.Context, saved vmm.Saved, identity api.Init, 
 		return err
 	}
 	defer clock.Lap(stage.Guest)
-	if err := m.Init(ctx, identity); err != nil {
+	if err := m.Init(ctx, owner.Identity); err != nil {
 		return m.abandon(fmt.Errorf("%w: %w", errNoAnswer, err))
 	}
 	return nil

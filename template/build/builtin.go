@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 
-	"agentenv/envd/api"
+	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/template"
 	"agentenv/template/images"
@@ -45,7 +45,7 @@ func (s *Service) EnsureBase(ctx context.Context, recipe Recipe) error {
 }
 
 func (s *Service) prove(ctx context.Context, snap *snapshot.Snapshot) error {
-	vm, err := s.Runtime.Restore(ctx, snap, api.Init{}, true)
+	vm, err := s.Runtime.Restore(ctx, snap, machine.Owner{}, true)
 	if err == nil {
 		vm.Stop()
 	}

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"agentenv/ebpf"
 	"agentenv/envd/api"
 	"agentenv/internal/e2b"
 	"agentenv/internal/ident"
@@ -42,7 +43,7 @@ type logger interface {
 
 func startGuest(ctx context.Context, rt *machine.Runtime, disk *snapshot.Snapshot) (*guest, error) {
 	token := ident.Secret()
-	vm, err := rt.Restore(ctx, disk, api.Init{AccessToken: token}, false)
+	vm, err := rt.Restore(ctx, disk, machine.Owner{Identity: api.Init{AccessToken: token}, Policy: new(ebpf.Policy)}, false)
 	if err != nil {
 		return nil, err
 	}

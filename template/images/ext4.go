@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"fmt"
 
-	"agentenv/envd/api"
 	"agentenv/image"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
@@ -64,7 +63,7 @@ func (l *Library) replay(ctx context.Context, disk *snapshot.Snapshot) (*snapsho
 	replayed, _, err := l.Snapshots.Derive(ctx, disk, snapshot.Step{Recipe: "replay the journal", Make: func() (*snapshot.Snapshot, error) {
 		shaped := disk.Vary(func(m *snapshot.Manifest) { m.Shape = l.Shape })
 		defer shaped.Release()
-		vm, err := l.Runtime.Restore(ctx, shaped, api.Init{}, false)
+		vm, err := l.Runtime.Restore(ctx, shaped, machine.Owner{}, false)
 		if err != nil {
 			return nil, err
 		}

@@ -23,6 +23,7 @@ type inventory struct {
 	processes []string // by name
 	host      []string // links, routes, nftables tables, block devices and mounts
 	handles   []string // namespaces, and deleted files, that the processes hold open
+	pins      []string // eBPF programs, maps and links
 	repo      []string
 	working   []string // staged files, writable layers and exported disks
 }
@@ -37,6 +38,8 @@ func (i inventory) differs(want inventory) error {
 func isSandboxLink(item string) bool {
 	return strings.HasPrefix(item, "link veth") || strings.HasPrefix(item, "device ")
 }
+
+func isLinkPin(pin string) bool { return strings.Contains(pin, "/links/") }
 
 func takeInventory(t testing.TB, s *server) (i inventory) {
 	for _, p := range descendants(t) {
@@ -55,6 +58,7 @@ func takeInventory(t testing.TB, s *server) (i inventory) {
 	slices.Sort(i.processes)
 	slices.Sort(i.handles)
 	i.host = hostObjects(t, s.home)
+	i.pins = filesUnder(s.path("run/bpf"))
 	i.repo = filesInUse(s.path("repo"))
 	disks, _ := os.ReadDir(s.path("run/fuse"))
 	for _, disk := range disks {

@@ -233,7 +233,7 @@ func (s *server) halt() {
 		}
 		return nil
 	})
-	for _, mount := range []string{"run/fuse", "run/staging"} {
+	for _, mount := range []string{"run/fuse", "run/staging", "run/bpf"} {
 		_ = unix.Unmount(s.path(mount), unix.MNT_DETACH) // a clean stop has done it
 	}
 }
@@ -244,7 +244,7 @@ func (s *server) settle() {
 		s.idle = takeInventory(s.t, s)
 		// A manifest, a state, a template and four layers; the two processes; the node's own namespace.
 		if i := s.idle; len(i.repo) != 7 || len(i.processes) != 2 || len(i.handles) > 1 ||
-			len(i.working) > 0 || slices.ContainsFunc(i.host, isSandboxLink) {
+			len(i.working) > 0 || slices.ContainsFunc(i.pins, isLinkPin) || slices.ContainsFunc(i.host, isSandboxLink) {
 			return fmt.Errorf("a new server has %+v", i)
 		}
 		return nil

@@ -104,8 +104,8 @@ def refusals():
         Sandbox.create(api_key="e2b_" + "0" * 40)
     with raises(e2b.SandboxException, "nosuch"):
         Sandbox.create("nosuch")
-    with raises(e2b.SandboxException, "allow_internet_access"):
-        Sandbox.create(allow_internet_access=False)
+    with raises(e2b.SandboxException, "invalid denied CIDR"):
+        Sandbox.create(network={"deny_out": ["site.test"]})
 
 
 def endings():
