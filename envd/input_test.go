@@ -110,7 +110,8 @@ func TestTerminal(t *testing.T) {
 	c.expect("30 100")
 	call(g, g.process.Update, &pb.UpdateRequest{Process: c.selector(), Pty: &pb.PTY{Size: &pb.PTY_Size{Cols: 120, Rows: 40}}})
 	enter("stty size\n", "40 120")
-	enter("(echo job=$((1+1)); exec sleep 600)\n", "job=2")
+	// The job itself says that it runs, since a shell can lose an interrupt that comes just before its exec.
+	enter("echo job=x | sed -u s/x/2/ - /dev/tty\n", "job=2")
 	enter("\x03", "status=130")
 	refused(g, connect.CodeInternal, g.process.SendInput, stdin(c, "x"))
 	refused(g, connect.CodeInternal, g.process.CloseStdin, &pb.CloseStdinRequest{Process: c.selector()})
