@@ -148,8 +148,9 @@ func (b *bare) capture(row, command string, step func(*bareVM, context.Context) 
 				func() error { return run(ctx, v.envd, command) },
 				func() error {
 					unix.Sync() // so that only memory is left to save
-					return b.samples.time(row, func() error { return step(v, ctx) })
+					return prime(2 * b.Snapshot.MemoryBytes())
 				},
+				func() error { return b.samples.time(row, func() error { return step(v, ctx) }) },
 			)
 		})
 	}
@@ -159,6 +160,9 @@ func (b *bare) capture(row, command string, step func(*bareVM, context.Context) 
 func (b *bare) fork(count int) round {
 	return func(ctx context.Context) error {
 		return b.withVMs(count, func(vms []*bareVM) error {
+			if err := prime(int64(count) * forkBytes); err != nil {
+				return err
+			}
 			var restores errgroup.Group
 			for _, v := range vms {
 				restores.Go(func() error { return v.restore(ctx) })

@@ -203,10 +203,11 @@ func (s *served) after(command string, capture func(context.Context, e2b.Sandbox
 		s.Pools.DrainWarm()
 		return s.withSandbox(ctx, untimed, func(sandbox e2b.Sandbox, cleanup *undo.Stack) error {
 			s.Pools.Settle()
-			if err := run(ctx, s.Client.Envd(sandbox), command); err != nil {
-				return err
-			}
-			return capture(ctx, sandbox, cleanup)
+			return inTurn(
+				func() error { return run(ctx, s.Client.Envd(sandbox), command) },
+				func() error { return prime(2 * s.Snapshot.MemoryBytes()) },
+				func() error { return capture(ctx, sandbox, cleanup) },
+			)
 		})
 	}
 }
@@ -227,6 +228,9 @@ func (s *served) fork(count int) round {
 		s.Pools.DrainWarm()
 		return s.withSandbox(ctx, untimed, func(source e2b.Sandbox, cleanup *undo.Stack) error {
 			s.Pools.Settle()
+			if err := prime(int64(count) * forkBytes); err != nil {
+				return err
+			}
 			return s.samples.time(rowFork(count), func() error {
 				children, err := s.Client.Fork(ctx, source, count, lifetime)
 				var answers errgroup.Group
