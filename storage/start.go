@@ -73,7 +73,7 @@ func Start(ctx context.Context, cfg Config) (_ *Client, err error) {
 // clearPredecessor ends VMMs before the storage that they use, and that before its mount.
 func clearPredecessor(ctx context.Context, dirs Dirs) error {
 	if stagingMounted(dirs) {
-		if err := jail.KillOrphans(dirs.staging()); err != nil {
+		if err := jail.KillOrphans(dirs.staging(), nil); err != nil {
 			return err
 		}
 	}

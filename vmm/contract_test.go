@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"net/http"
 	"os"
 	"os/exec"
@@ -28,7 +29,12 @@ import (
 	"agentenv/vmm/qemu"
 )
 
-func TestMain(m *testing.M) { isolate.Main(m) }
+func TestMain(m *testing.M) {
+	if orders := os.Getenv(ordersVariable); orders != "" {
+		log.Fatal(serveUntilKilled(orders))
+	}
+	isolate.Main(m)
+}
 
 var must = testenv.Must
 
@@ -37,6 +43,7 @@ type rig struct {
 	driver  vmm.Driver
 	network *ebpf.Network
 	assets  guest.Assets
+	home    string
 	staging string
 	uid     int
 }
@@ -50,6 +57,8 @@ type image struct {
 type guestVM struct {
 	vmm.VM
 	t    *testing.T
+	site vmm.Site
+	slot *ebpf.Slot
 	spec vmm.Spec
 	envd e2b.Envd
 	base string // the memory that its next diff is to be laid over
@@ -58,13 +67,9 @@ type guestVM struct {
 var shape = vmm.Shape{CPUs: 1, MemoryMB: 256}
 
 func newRig(t *testing.T) *rig {
-	r := &rig{staging: t.TempDir(), uid: 0x7000_0000}
+	r := &rig{home: t.TempDir(), staging: t.TempDir(), uid: 0x7000_0000}
 	var err error
-	if testenv.VMM(t) == firecracker.Name {
-		r.driver, err = firecracker.New(t.Context(), mustFind(t, "firecracker"), t.TempDir())
-	} else {
-		r.driver, err = qemu.New(t.Context())
-	}
+	r.driver, err = openDriver(t.Context(), testenv.VMM(t), r.home)
 	must(t, err)
 	r.assets, err = guest.Load(testenv.GuestDir(t), "../bin/aenv-envd")
 	must(t, err)
@@ -75,10 +80,15 @@ func newRig(t *testing.T) *rig {
 	return r
 }
 
-func mustFind(t *testing.T, program string) string {
-	path, err := exec.LookPath(program)
-	must(t, err)
-	return path
+func openDriver(ctx context.Context, name, home string) (vmm.Driver, error) {
+	if name == qemu.Name {
+		return qemu.New(ctx)
+	}
+	binary, err := exec.LookPath(name)
+	if err != nil {
+		return nil, err
+	}
+	return firecracker.New(ctx, binary, home)
 }
 
 // overlay writes the data of the sparse files, in turn, to a new one.
@@ -103,23 +113,28 @@ func overlay(t *testing.T, paths ...string) string {
 	return out.Name()
 }
 
-func (r *rig) start(t *testing.T, from image, version string, launch func(vmm.Spare, vmm.Spec) (vmm.VM, error)) (*guestVM, error) {
+// place makes all that a VM has but its VMM.
+func (r *rig) place(t *testing.T, from image) *guestVM {
 	r.uid++
 	slot, err := r.network.Attach(r.uid)
 	must(t, err)
-	dir, err := os.MkdirTemp(r.staging, "")
+	dir, err := os.MkdirTemp(r.staging, "a vm")
 	must(t, err)
 	t.Cleanup(func() { must(t, errors.Join(slot.Close(), os.RemoveAll(dir))) })
-	g := &guestVM{
-		t: t, base: from.memory,
+	return &guestVM{
+		t: t, base: from.memory, slot: slot, site: vmm.Site{UID: r.uid, Net: slot.Namespace(), Dir: dir},
 		spec: vmm.Spec{Shape: shape, Disk: overlay(t, from.disk), Tools: r.assets.Tools, Memory: from.memory},
 		envd: e2b.Envd{
 			HTTP: &http.Client{Transport: &http.Transport{DisableKeepAlives: true}},
 			URL:  fmt.Sprintf("http://%s:%d", slot.Addr(), api.Port), Token: ident.Secret(),
 		},
 	}
+}
+
+func (r *rig) start(t *testing.T, from image, version string, launch func(vmm.Spare, vmm.Spec) (vmm.VM, error)) (*guestVM, error) {
+	g := r.place(t, from)
 	// Every other VMM is started early.
-	spare, err := r.driver.Prepare(t.Context(), vmm.Site{UID: r.uid, Net: slot.Namespace(), Dir: dir}, version, r.uid%2 == 0)
+	spare, err := r.driver.Prepare(t.Context(), g.site, version, r.uid%2 == 0)
 	if err != nil {
 		return nil, err
 	}
@@ -127,13 +142,19 @@ func (r *rig) start(t *testing.T, from image, version string, launch func(vmm.Sp
 		return nil, err
 	}
 	t.Cleanup(g.stop)
-	must(t, slot.Ready())
-	testenv.Eventually(t, func() error {
-		ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
-		defer cancel()
-		return g.envd.Health(ctx)
-	})
+	g.awaitAnswer()
 	return g, nil
+}
+
+func (g *guestVM) answers() error {
+	ctx, cancel := context.WithTimeout(g.t.Context(), 3*time.Second)
+	defer cancel()
+	return g.envd.Health(ctx)
+}
+
+func (g *guestVM) awaitAnswer() {
+	must(g.t, g.slot.Ready())
+	testenv.Eventually(g.t, g.answers)
 }
 
 func (r *rig) boot(t *testing.T) *guestVM {
@@ -242,14 +263,35 @@ func TestContract(t *testing.T) {
 
 	t.Run("a guest's panic ends its VMM and is explained", func(t *testing.T) {
 		g := r.restore(t, first)
-		go func() { _, _ = g.envd.Run(t.Context(), "echo c >/proc/sysrq-trigger") }()
-		select {
-		case <-g.Done():
-		case <-time.After(3 * time.Minute):
-			t.Fatal(g.Explain(errors.New("the VMM outlived its guest")))
-		}
-		if text := g.Explain(errors.New("it died")).Error(); !strings.Contains(text, "ended") || !strings.Contains(text, "Kernel panic") {
-			t.Fatalf("the explanation is %s", text)
-		}
+		g.expect(flood, "")
+		g.panic()
+		g.awaitExit()
+		says(t, g.Explain(errors.New("it died")), "ended (exit status 0)", "Kernel panic")
 	})
+
+	t.Run("adoption", func(t *testing.T) { testAdoption(t, r, first) })
+}
+
+// flood writes more to the console than the host has room for.
+const flood = "printf %070000d 0 >/dev/console"
+
+func (g *guestVM) panic() {
+	go func() { _, _ = g.envd.Run(g.t.Context(), "echo c >/proc/sysrq-trigger") }()
+}
+
+func (g *guestVM) awaitExit() {
+	select {
+	case <-g.Done():
+	case <-time.After(3 * time.Minute):
+		g.t.Fatal(g.Explain(errors.New("the VMM has not exited")))
+	}
+}
+
+func says(t *testing.T, err error, texts ...string) {
+	t.Helper()
+	for _, text := range texts {
+		if err == nil || !strings.Contains(err.Error(), text) {
+			t.Fatalf("got %v, want an error with %q", err, text)
+		}
+	}
 }

@@ -7,6 +7,7 @@ package vmm
 
 import (
 	"context"
+	"errors"
 	"os"
 	"time"
 )
@@ -80,7 +81,17 @@ type Driver interface {
 	// Prepare makes a jail for a release of the VMM. With early it also starts the
 	// VMM's process, if the VMM can wait to be told what to run.
 	Prepare(ctx context.Context, site Site, version string, early bool) (Spare, error)
+	// Adopt takes over the VM that a server which has since died or left started for site, of
+	// which only Dir is needed. It waits for any call that the VMM is still serving, and returns
+	// the VM frozen or not, as it was. A diff that was left is part of the next.
+	//
+	// The error wraps ErrGone, and gives what is known of the cause, if the VMM has exited
+	// or had no guest yet. After any other error the VMM is left as it was.
+	Adopt(ctx context.Context, site Site, version string, shape Shape) (VM, error)
 }
+
+// ErrGone means that there is no VM to adopt.
+var ErrGone = errors.New("the VM has gone")
 
 // Spare is a VMM that has no guest yet. One of its methods is called, once.
 type Spare interface {
@@ -91,7 +102,7 @@ type Spare interface {
 	Discard()
 }
 
-// Timeline is when the steps of a VM's start began.
+// Timeline is when the steps of a VM's start began. It is zero for one that was adopted.
 type Timeline struct {
 	Born    time.Time // its process, the jail being ready
 	Loading time.Time // the call that gave it its guest
@@ -109,7 +120,7 @@ type VM interface {
 	// SaveFull writes all of a frozen VM's memory to the file that it names, for
 	// comparison in benchmarks. No Save may follow it.
 	SaveFull(ctx context.Context) (string, error)
-	// Thaw undoes Freeze. The guest's clock may have stood still meanwhile.
+	// Thaw undoes Freeze, and does nothing to a running VM. The guest's clock may have stood still meanwhile.
 	Thaw(ctx context.Context) error
 
 	Balloon

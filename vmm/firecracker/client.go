@@ -21,10 +21,12 @@ import (
 
 type request struct {
 	method, path string
-	body         any
+	body, reply  any // either may be nil
 }
 
-func put(path string, body any) request { return request{http.MethodPut, path, body} }
+func put(path string, body any) request {
+	return request{method: http.MethodPut, path: path, body: body}
+}
 
 // call makes requests in turn. A failure ends the connection, so that an
 // abandoned reply is never taken for the next one.
@@ -51,10 +53,12 @@ func (v *vm) call(ctx context.Context, requests ...request) (err error) {
 	return nil
 }
 
-func (r request) exchange(w io.Writer, replies *bufio.Reader) error {
-	body, err := json.Marshal(r.body)
-	if err != nil {
-		return err
+func (r request) exchange(w io.Writer, replies *bufio.Reader) (err error) {
+	var body []byte
+	if r.body != nil {
+		if body, err = json.Marshal(r.body); err != nil {
+			return err
+		}
 	}
 	req, err := http.NewRequest(r.method, "http://localhost"+r.path, bytes.NewReader(body))
 	if err != nil {
@@ -71,8 +75,12 @@ func (r request) exchange(w io.Writer, replies *bufio.Reader) error {
 	if resp.StatusCode == http.StatusNoContent {
 		return nil
 	}
+	answer := json.NewDecoder(io.LimitReader(resp.Body, 64<<10))
+	if resp.StatusCode == http.StatusOK && r.reply != nil {
+		return answer.Decode(r.reply)
+	}
 	var fault models.Error
-	_ = json.NewDecoder(io.LimitReader(resp.Body, 64<<10)).Decode(&fault) // the status stands without it
+	_ = answer.Decode(&fault) // the status stands without it
 	return fmt.Errorf("status %d: %s", resp.StatusCode, fault.FaultMessage)
 }
 

@@ -9,10 +9,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 
 	"agentenv/internal/fsutil"
 	"agentenv/vmm"
@@ -84,6 +87,24 @@ func (d *Driver) Prepare(ctx context.Context, site vmm.Site, version string, ear
 		}
 	}
 	return s, nil
+}
+
+// Adopt implements vmm.Driver. Firecracker serves one call at a time, so its answer means that the last is over.
+func (d *Driver) Adopt(ctx context.Context, site vmm.Site, version string, _ vmm.Shape) (vmm.VM, error) {
+	v := &vm{dir: site.Dir, version: version}
+	err := jail.Adopt(site, Name, func(p *jail.Process) error {
+		v.Process = p
+		var info struct{ State string }
+		err := v.call(ctx, request{method: http.MethodGet, path: "/", reply: &info})
+		if info.State == models.InstanceInfoStateNotStarted {
+			return jail.ErrNoGuest
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return v, nil
 }
 
 type spare struct {

@@ -45,7 +45,7 @@ func (v *vm) Freeze(ctx context.Context) error { return v.setState(ctx, models.V
 func (v *vm) Thaw(ctx context.Context) error { return v.setState(ctx, models.VMStateResumed) }
 
 func (v *vm) setState(ctx context.Context, state string) error {
-	return v.call(ctx, request{http.MethodPatch, "/vm", models.VM{State: &state}})
+	return v.call(ctx, request{method: http.MethodPatch, path: "/vm", body: models.VM{State: &state}})
 }
 
 // Save relies on Firecracker writing a diff into an existing file of the right

@@ -2,13 +2,14 @@
 // uid, in private mount and pid namespaces whose root holds the system's
 // libraries, the VM's own files and nothing else. It adds no mount to the host.
 //
-// A jail can be made, and its VMM started, before the VM's files are known.
+// A jail can be made, and its VMM started, before the VM's files are known. A VMM needs
+// nothing of the server that started it, and a later one can adopt it.
 package jail
 
 import (
+	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"syscall"
 	"time"
@@ -85,38 +86,52 @@ func (j *Jail) Add(files ...File) error {
 }
 
 // Start runs c in the jail.
-func (j *Jail) Start(c Command) (*Process, error) {
-	r, w, err := os.Pipe()
-	if err != nil {
+func (j *Jail) Start(c Command) (_ *Process, err error) {
+	p := &Process{name: filepath.Base(c.Args[0])}
+	if p.console.file, err = createConsole(j.site.Dir); err != nil {
 		return nil, err
 	}
-	defer w.Close()
-	id, args := uint32(j.site.UID), withFewFiles(c.Args)
-	cmd := &exec.Cmd{
-		Path: args[0], Args: args, Env: []string{}, Dir: "/",
-		Stdout: w, Stderr: w, ExtraFiles: c.Extra,
-		SysProcAttr: &syscall.SysProcAttr{
-			Setsid:     true, // the terminal's Ctrl-C is for the server, which pauses its guests first
-			Cloneflags: unix.CLONE_NEWPID,
-			Credential: &syscall.Credential{Uid: id, Gid: id},
-			Pdeathsig:  unix.SIGCONT, // a server that dies leaves no guest held
-		},
+	c.Args = withFewFiles(c.Args)
+	var input *os.File
+	if input, p.leash, err = newLeash(); err == nil {
+		defer input.Close()
+		err = osthread.Run(func() error { return j.spawn(c, p, input) })
 	}
-	var born time.Time
-	err = osthread.Run(func() error {
-		if err := j.confineThread(c.Files); err != nil {
-			return err
-		}
-		born = time.Now()
-		return cmd.Start()
-	})
 	if err != nil {
-		r.Close()
-		return nil, fmt.Errorf("start %s: %w", filepath.Base(c.Args[0]), err)
+		p.leash.Close()
+		p.console.file.Close()
+		return nil, fmt.Errorf("start %s: %w", p.name, err)
 	}
 	// Should the OOM killer ever act, it takes a VMM before the processes that all depend on.
-	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", cmd.Process.Pid), []byte("1000"), 0) // fails only if it has exited
-	return watch(cmd, filepath.Base(c.Args[0]), r, born), nil
+	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", p.PID()), []byte("1000"), 0) // fails only if it has exited
+	err = errors.Join(continueOnHangup(input, p.PID()), recordPID(j.site.Dir, p.PID()))
+	if p.watch(p.handle.reap); err != nil {
+		return nil, p.Abandon(fmt.Errorf("start %s: %w", p.name, err))
+	}
+	return p, nil
+}
+
+// spawn changes the calling thread for good.
+func (j *Jail) spawn(c Command, p *Process, input *os.File) error {
+	files := []uintptr{input.Fd(), p.console.file.Fd(), p.console.file.Fd()}
+	for _, f := range c.Extra {
+		files = append(files, f.Fd())
+	}
+	id, pidfd := uint32(j.site.UID), -1
+	if err := j.confineThread(c.Files); err != nil {
+		return err
+	}
+	p.timeline.Born = time.Now()
+	pid, err := syscall.ForkExec(c.Args[0], c.Args, &syscall.ProcAttr{Dir: "/", Files: files, Sys: &syscall.SysProcAttr{
+		Setsid:     true, // the terminal's Ctrl-C is for the server, which pauses its guests first
+		Cloneflags: unix.CLONE_NEWPID,
+		Credential: &syscall.Credential{Uid: id, Gid: id},
+		PidFD:      &pidfd,
+	}})
+	if err == nil {
+		p.handle = newHandle(pid, pidfd)
+	}
+	return err
 }
 
 // confineThread puts the calling thread in the jail, for its child to inherit.

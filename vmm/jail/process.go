@@ -1,14 +1,10 @@
 package jail
 
 import (
-	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
-	"regexp"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -17,70 +13,60 @@ import (
 	"agentenv/vmm"
 )
 
-// outputLimit is how much of the end of a VMM's output, the guest's console
-// included, is kept.
-const outputLimit = 2048
-
-// crashLine matches the lines that say why and where a kernel died.
-var crashLine = regexp.MustCompile(`(Kernel panic - |BUG: |Oops: |RIP: 0010:)[^\n]{0,200}\n`)
-
-const maxCrashLines = 6
-
 // Process is a running VMM.
 type Process struct {
-	cmd      *exec.Cmd
 	name     string
+	handle   *handle
+	leash    *os.File // the other end of its input
+	console  console
 	timeline vmm.Timeline
-	done     chan struct{}
+
+	done chan struct{}
+	fate string // is set before done is closed
 
 	control struct {
 		sync.Mutex
 		io.Closer
 		ended bool
 	}
-
-	output struct {
-		sync.Mutex
-		tail  []byte
-		crash []string // kept apart, since the trace after them pushes them out of tail
-	}
 }
 
-// watch owns cmd until it exits. Waiting for the end of its output first costs
-// no thread, where waiting for the process would cost one for each VM.
-func watch(cmd *exec.Cmd, name string, output *os.File, born time.Time) *Process {
-	p := &Process{cmd: cmd, name: name, timeline: vmm.Timeline{Born: born}, done: make(chan struct{})}
+// newLeash makes a VMM's input, on which nothing is ever sent.
+func newLeash() (input, leash *os.File, err error) {
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, nil, os.NewSyscallError("pipe2", err)
+	}
+	return os.NewFile(uintptr(ends[0]), "input"), os.NewFile(uintptr(ends[1]), "leash"), nil
+}
+
+// continueOnHangup has the kernel send pid SIGCONT whenever input loses its last writer, so that a server
+// that dies leaves no guest held. A parent-death signal would not serve one that has been adopted.
+func continueOnHangup(input *os.File, pid int) error {
+	_, ownErr := unix.FcntlInt(input.Fd(), unix.F_SETOWN, pid)
+	_, signalErr := unix.FcntlInt(input.Fd(), unix.F_SETSIG, int(unix.SIGCONT))
+	_, flagsErr := unix.FcntlInt(input.Fd(), unix.F_SETFL, unix.O_ASYNC|unix.O_NONBLOCK)
+	return os.NewSyscallError("fcntl", errors.Join(ownErr, signalErr, flagsErr))
+}
+
+// watch owns what p holds until it exits, or its handle is closed.
+func (p *Process) watch(status func() (unix.WaitStatus, bool)) {
+	p.done = make(chan struct{})
 	go func() {
 		defer close(p.done)
-		defer output.Close()
-		defer p.closeControl()
-		buf := make([]byte, outputLimit)
-		for {
-			n, err := output.Read(buf)
-			p.keep(buf[:n])
-			if err != nil {
-				_ = cmd.Wait() // Explain reports the status
-				return
-			}
+		p.console.follow()
+		if p.handle.await() == nil {
+			p.fate = describeExit(status())
 		}
+		p.closeControl()
+		p.console.close()
+		p.leash.Close()
+		p.handle.close()
 	}()
-	return p
-}
-
-func (p *Process) keep(b []byte) {
-	p.output.Lock()
-	defer p.output.Unlock()
-	all := append(p.output.tail, b...)
-	for _, match := range crashLine.FindAll(all, -1) {
-		if line := string(bytes.TrimSpace(match)); len(p.output.crash) < maxCrashLines && !slices.Contains(p.output.crash, line) {
-			p.output.crash = append(p.output.crash, line)
-		}
-	}
-	p.output.tail = all[:copy(all, all[max(0, len(all)-outputLimit):])]
 }
 
 // PID is the VMM's process id on the host.
-func (p *Process) PID() int { return p.cmd.Process.Pid }
+func (p *Process) PID() int { return p.handle.pid }
 
 // Timeline says when the steps of its start began.
 func (p *Process) Timeline() vmm.Timeline { return p.timeline }
@@ -107,26 +93,28 @@ func (p *Process) closeControl() {
 
 // Kill ends the VMM without waiting for it.
 func (p *Process) Kill() {
-	_ = p.cmd.Process.Kill() // fails only if it has exited
+	_ = p.handle.signal(unix.SIGKILL) // fails only if it has exited
 }
 
 // Done is closed once the VMM has exited.
 func (p *Process) Done() <-chan struct{} { return p.done }
 
-// Explain adds the VMM's fate and last output to err.
-func (p *Process) Explain(err error) error {
-	fate := "is running"
+// isEnding waits a little, since a dying VMM drops its socket before it has gone.
+func (p *Process) isEnding() bool {
 	select {
 	case <-p.done:
-		fate = fmt.Sprintf("ended (%s)", p.cmd.ProcessState)
-	case <-time.After(100 * time.Millisecond): // a dying VMM drops its socket before it is reaped
+		return true
+	case <-time.After(100 * time.Millisecond):
+		return false
 	}
-	p.output.Lock()
-	defer p.output.Unlock()
-	if len(p.output.crash) > 0 {
-		return fmt.Errorf("%w; %s %s after the guest said %q", err, p.name, fate, strings.Join(p.output.crash, "; "))
+}
+
+// Explain adds the VMM's fate and last output to err.
+func (p *Process) Explain(err error) error {
+	if p.isEnding() {
+		return p.console.explain(err, p.name+" "+p.fate)
 	}
-	return fmt.Errorf("%w; %s %s, last output %q", err, p.name, fate, bytes.TrimSpace(p.output.tail))
+	return p.console.explain(err, p.name+" is running")
 }
 
 // Abandon explains why a VMM could not be started, and returns once it has gone.

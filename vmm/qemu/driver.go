@@ -70,6 +70,25 @@ func (d *Driver) Prepare(_ context.Context, site vmm.Site, _ string, _ bool) (vm
 	return &spare{d, j, site}, nil
 }
 
+// Adopt implements vmm.Driver. QEMU runs one command at a time, so its answer means that the last is over.
+func (d *Driver) Adopt(ctx context.Context, site vmm.Site, version string, shape vmm.Shape) (vmm.VM, error) {
+	v := &vm{shape: shape, dir: site.Dir, version: version}
+	err := jail.Adopt(site, filepath.Base(d.binary), func(p *jail.Process) error {
+		v.Process = p
+		return v.withMonitor(ctx, func(q *qmp) error {
+			status, err := q.status()
+			if status == "inmigrate" {
+				return jail.ErrNoGuest
+			}
+			return err
+		})
+	})
+	if err != nil {
+		return nil, err
+	}
+	return v, nil
+}
+
 type spare struct {
 	*Driver
 	jail *jail.Jail
@@ -133,7 +152,7 @@ func (s *spare) start(ctx context.Context, spec vmm.Spec, incoming string, c jai
 	if err != nil {
 		return nil, err
 	}
-	v := &vm{Process: p, spec: spec, dir: s.site.Dir, version: s.version}
+	v := &vm{Process: p, shape: spec.Shape, dir: s.site.Dir, version: s.version}
 	err = v.withMonitor(ctx, func(q *qmp) error {
 		if p.MarkLoading(); incoming != "" {
 			if _, err := q.execute("migrate-incoming", map[string]any{"uri": incoming}); err != nil {

@@ -8,17 +8,20 @@ import (
 	"io"
 	"path/filepath"
 
+	"agentenv/internal/ident"
 	"agentenv/internal/sock"
 )
 
 // qmp is one conversation with QEMU's monitor.
 type qmp struct {
+	id      string // marks its replies
 	out     *json.Encoder
 	in      *json.Decoder
 	resumed bool // the RESUME event has been seen
 }
 
 type message struct {
+	ID     string          `json:"id"`
 	Event  string          `json:"event"`
 	Return json.RawMessage `json:"return"`
 	Error  *struct {
@@ -26,8 +29,8 @@ type message struct {
 	} `json:"error"`
 }
 
-// withMonitor gives talk a connection of its own, so that an abandoned reply
-// is never taken for the next one.
+// withMonitor gives talk a connection and an id of its own, so that an abandoned
+// reply, which QEMU sends to whoever is connected, is never taken for the next one.
 func (v *vm) withMonitor(ctx context.Context, talk func(*qmp) error) error {
 	conn, err := sock.Dial(ctx, filepath.Join(v.dir, socketFile))
 	if err != nil {
@@ -35,7 +38,7 @@ func (v *vm) withMonitor(ctx context.Context, talk func(*qmp) error) error {
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	q := &qmp{out: json.NewEncoder(conn), in: json.NewDecoder(io.LimitReader(conn, 1<<20))}
+	q := &qmp{id: ident.New(), out: json.NewEncoder(conn), in: json.NewDecoder(io.LimitReader(conn, 1<<20))}
 	if _, err = q.next(); err == nil { // the greeting
 		_, err = q.execute("qmp_capabilities", nil)
 	}
@@ -62,7 +65,7 @@ func (q *qmp) next() (m message, err error) {
 }
 
 func (q *qmp) execute(command string, arguments map[string]any) (json.RawMessage, error) {
-	request := map[string]any{"execute": command}
+	request := map[string]any{"execute": command, "id": q.id}
 	if arguments != nil {
 		request["arguments"] = arguments
 	}
@@ -73,6 +76,7 @@ func (q *qmp) execute(command string, arguments map[string]any) (json.RawMessage
 		switch m, err := q.next(); {
 		case err != nil:
 			return nil, fmt.Errorf("%s: %w", command, err)
+		case m.ID != q.id:
 		case m.Error != nil:
 			return nil, fmt.Errorf("%s: %s", command, m.Error.Desc)
 		case m.Return != nil:
@@ -81,16 +85,19 @@ func (q *qmp) execute(command string, arguments map[string]any) (json.RawMessage
 	}
 }
 
-func (q *qmp) awaitRunning() error {
+func (q *qmp) status() (string, error) {
 	reply, err := q.execute("query-status", nil)
 	if err != nil {
-		return err
+		return "", err
 	}
-	var status struct {
-		Running bool `json:"running"`
-	}
-	err = json.Unmarshal(reply, &status)
-	for err == nil && !status.Running && !q.resumed {
+	var vm struct{ Status string }
+	err = json.Unmarshal(reply, &vm)
+	return vm.Status, err
+}
+
+func (q *qmp) awaitRunning() error {
+	status, err := q.status()
+	for err == nil && status != "running" && !q.resumed {
 		_, err = q.next()
 	}
 	return err

@@ -24,7 +24,7 @@ const maxState = 16 << 20
 
 type vm struct {
 	*jail.Process
-	spec    vmm.Spec
+	shape   vmm.Shape
 	version string
 	dir     string
 }
@@ -58,7 +58,7 @@ func (v *vm) save(ctx context.Context, name string, choose func(*mapping) ([]spa
 	if err != nil {
 		return "", err
 	}
-	memory, err := findMapping(v.PID(), v.spec.MemoryBytes())
+	memory, err := findMapping(v.PID(), v.shape.MemoryBytes())
 	if err != nil {
 		return "", err
 	}
