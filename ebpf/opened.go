@@ -15,7 +15,7 @@ const maxOpened = 64
 // closes them only by denying less than the whole internet.
 type OpenRange struct {
 	Name string
-	// Prefix never opens a sandbox. It opens the node itself only if it is one address or has ports.
+	// Prefix never opens a sandbox. It opens the node itself only if it is one address.
 	Prefix netip.Prefix
 	// These bound the TCP and UDP ports. If they are 0, every port and protocol is open.
 	FirstPort, LastPort uint16

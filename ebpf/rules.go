@@ -80,8 +80,8 @@ func addressIn(offset uint32, p netip.Prefix) clause {
 }
 
 // madeTo matches by the address that a connection's first packet had. It matches no invalid packet.
-func madeTo(p netip.Prefix) clause {
-	return clause{&expr.Ct{Register: 1, Key: expr.CtKeyDST}, mask(ipNet(p).Mask), compare(is, p.Addr().AsSlice())}
+func madeTo(addr netip.Addr) clause {
+	return clause{&expr.Ct{Register: 1, Key: expr.CtKeyDST}, compare(is, addr.AsSlice())}
 }
 
 func madeToPorts(first, last uint16) clause {

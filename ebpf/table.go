@@ -88,16 +88,16 @@ func chains(cidr netip.Prefix, dns dnsPorts, opened []OpenRange) []chain {
 	}
 }
 
-// openedOnNode accepts the connections that were made to the ranges that may
-// include the node, whether or not they have been redirected since.
+// openedOnNode accepts the connections that were made to single open addresses,
+// whether or not they have been redirected since. A wider range may include the node by accident.
 func openedOnNode(opened []OpenRange) (rules [][]expr.Any) {
 	for _, r := range opened {
-		switch to := madeTo(r.Prefix); {
-		case r.LastPort != 0:
-			ports := madeToPorts(r.FirstPort, r.LastPort)
-			rules = append(rules, rule(tcp, to, ports, accept), rule(udp, to, ports, accept))
-		case r.Prefix.IsSingleIP():
+		switch to, ports := madeTo(r.Prefix.Addr()), madeToPorts(r.FirstPort, r.LastPort); {
+		case !r.Prefix.IsSingleIP():
+		case r.LastPort == 0:
 			rules = append(rules, rule(to, accept))
+		default:
+			rules = append(rules, rule(tcp, to, ports, accept), rule(udp, to, ports, accept))
 		}
 	}
 	return rules

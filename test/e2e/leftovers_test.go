@@ -139,6 +139,7 @@ func hostObjects(t testing.TB, home string) (objects []string) {
 			objects = append(objects, "mount "+strings.Fields(rest)[0])
 		}
 	}
+	slices.Sort(objects) // a start after a crash keeps some mounts, and makes others again
 	return objects
 }
 

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"sync"
 	"testing"
 
 	"github.com/miekg/dns"
@@ -35,23 +36,34 @@ func testHost(t *testing.T, prefix string) *nettest.Host {
 	return host
 }
 
+// resolve serves a zone at resolverAddr until the test ends. It returns whether a name has been asked about.
+func resolve(t *testing.T, zone map[string]netip.Addr) (asked func(name string) bool) {
+	udp, err := net.ListenPacket("udp", resolverAddr)
+	must(t, err)
+	t.Cleanup(func() { udp.Close() })
+	var names sync.Map
+	go func() {
+		_ = dns.ActivateAndServe(nil, udp, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
+			reply, q := new(dns.Msg).SetReply(query), query.Question[0]
+			names.Store(q.Name, true)
+			if addr, ok := zone[q.Name]; ok && q.Qtype == dns.TypeA {
+				reply.Answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: q.Name, Rrtype: dns.TypeA, Class: dns.ClassINET}, A: addr.AsSlice()}}
+			}
+			_ = w.WriteMsg(reply)
+		}))
+	}()
+	return func(name string) bool {
+		_, ok := names.Load(name)
+		return ok
+	}
+}
+
 func TestGuestNetwork(t *testing.T) {
 	s := newServer(t)
 	public, private := testHost(t, "203.0.113.2/24"), testHost(t, "192.168.77.2/24")
 	l, err := net.Listen("tcp4", ":0")
 	nodePort := serveCaller(t, l, err)
-	udp, err := net.ListenPacket("udp", resolverAddr)
-	must(t, err)
-	defer udp.Close()
-	go func() {
-		_ = dns.ActivateAndServe(nil, udp, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
-			reply := new(dns.Msg).SetReply(query)
-			if q := query.Question[0]; q.Qtype == dns.TypeA {
-				reply.Answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: q.Name, Rrtype: dns.TypeA, Class: dns.ClassINET}, A: public.Addr().AsSlice()}}
-			}
-			_ = w.WriteMsg(reply)
-		}))
-	}()
+	resolve(t, map[string]netip.Addr{"site.test.": public.Addr()})
 
 	// A fork, so that the link is one that has been through a capture.
 	b := s.create(nil).fork(1)[0]
