@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 )
 
@@ -33,6 +34,22 @@ func newAddressPool(cidr netip.Prefix, scrub func(func(netip.Addr) bool) error) 
 		p.free = append(p.free, number(addr))
 	}
 	return p
+}
+
+// reserve marks addresses as in use.
+func (p *addressPool) reserve(addrs []netip.Addr) {
+	used := setOf(addrs)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.free = slices.DeleteFunc(p.free, func(n uint32) bool { return used[fromNumber(n)] })
+}
+
+func setOf(addrs []netip.Addr) map[netip.Addr]bool {
+	set := make(map[netip.Addr]bool, len(addrs))
+	for _, addr := range addrs {
+		set[addr] = true
+	}
+	return set
 }
 
 func (p *addressPool) take() (netip.Addr, error) {

@@ -78,9 +78,10 @@ const (
 )
 
 type bpfRule struct {
-	_      structs.HostLayout
-	Action bpfAction
-	Used   uint32
+	_       structs.HostLayout
+	Action  bpfAction
+	Used    uint32
+	Pattern uint32
 }
 
 type bpfRuleKey struct {

@@ -133,25 +133,53 @@ func (d *datapath) add(addr netip.Addr) error {
 
 func (d *datapath) remove(addr netip.Addr) error { return d.AenvSlots.Delete(tapIndex(addr)) }
 
+// hook is where one of a slot's programs goes.
+type hook struct {
+	pin     string
+	index   uint32
+	program *cilium.Program
+}
+
+func (d *datapath) hooks(addr netip.Addr) []hook {
+	names := linkPins(addr)
+	return []hook{{names[0], tapIndex(addr), d.AenvFromGuest}, {names[1], vethIndex(addr), d.AenvToGuest}}
+}
+
 // attach puts the programs on the links of addr's namespace, which the thread is in.
 func (d *datapath) attach(addr netip.Addr, in pins, teardown *undo.Stack) error {
-	for _, hook := range []struct {
-		name    string
-		index   uint32
-		program *cilium.Program
-	}{{"from_guest", tapIndex(addr), d.AenvFromGuest}, {"to_guest", vethIndex(addr), d.AenvToGuest}} {
-		l, err := link.AttachTCX(link.TCXOptions{Interface: int(hook.index), Program: hook.program, Attach: cilium.AttachTCXIngress})
+	for _, h := range d.hooks(addr) {
+		l, err := link.AttachTCX(link.TCXOptions{Interface: int(h.index), Program: h.program, Attach: cilium.AttachTCXIngress})
 		if err != nil {
 			return fmt.Errorf("attach a tcx program: %w", err)
 		}
-		// A pin lets go of its link late, so closing would not be enough.
-		teardown.Push(func() error { return errors.Join(l.Detach(), l.Unpin(), l.Close()) })
-		if err := in.pin(l, pinnedLinks, addr.String()+"_"+hook.name); err != nil {
+		teardown.Push(func() error { return release(l) })
+		if err := in.pin(l, pinnedLinks, h.pin); err != nil {
 			return err
 		}
 	}
 	return nil
 }
+
+// reattach puts the programs in place of those on addr's pinned links, each in one step.
+func (d *datapath) reattach(addr netip.Addr, in pins, teardown *undo.Stack) error {
+	if in == "" {
+		return errors.New("nothing is pinned")
+	}
+	for _, h := range d.hooks(addr) {
+		l, err := link.LoadPinnedLink(in.path(pinnedLinks, h.pin), nil)
+		if err != nil {
+			return err
+		}
+		teardown.Push(func() error { return release(l) })
+		if err := l.Update(h.program); err != nil {
+			return fmt.Errorf("replace a tcx program: %w", err)
+		}
+	}
+	return nil
+}
+
+// release detaches first, since a pin lets go of its link late.
+func release(l link.Link) error { return errors.Join(l.Detach(), l.Unpin(), l.Close()) }
 
 // wireAddr is the integer whose bytes in memory are addr in network order.
 func wireAddr(addr netip.Addr) uint32 { return binary.NativeEndian.Uint32(addr.AsSlice()) }

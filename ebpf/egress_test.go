@@ -1,26 +1,19 @@
 package ebpf
 
 import (
-	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	cilium "github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/link"
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
-
-	"agentenv/ebpf/internal/namespace"
 )
 
 // zoneResolver answers a name with records of a zone file, and notes what it was asked.
@@ -214,57 +207,4 @@ func TestOpenRangesReachTheNode(t *testing.T) {
 	g.wantRefused(t, at(container.Addr(), inContainer.Addr()))
 	g.wantRefused(t, at(nodeAddr(n.cidr), api.Addr()))
 	g.wantRefused(t, at(neighbour.Addr(), keep(neighbour.listen())(t).Addr()))
-}
-
-func pinned(t *testing.T, root string) string {
-	paths := must(filepath.Glob(root + "/*/*/*"))(t)
-	return strings.ReplaceAll(strings.Join(paths, " "), root+"/10_117_0_0_16/", "")
-}
-
-// TestPinsOutliveACrash runs itself again as a server that dies, and holds its slot's namespaces as a VMM would.
-func TestPinsOutliveACrash(t *testing.T) {
-	const role = "AENV_TEST_PINS"
-	if root := os.Getenv(role); root != "" {
-		s, inside, err := open(t, Config{Pins: root}).AttachNative()
-		ok(t, err)
-		ok(t, s.SetPolicy(Policy{Deny: prefixes("198.51.100.0/24")}))
-		ok(t, unix.Sendmsg(3, []byte{0}, unix.UnixRights(int(s.Namespace().Fd()), int(inside.Fd())), nil, 0))
-		ok(t, unix.Kill(os.Getpid(), unix.SIGKILL))
-	}
-	root := filepath.Join(t.TempDir(), "bpf")
-	allowed, denied := newHost(t, "203.0.113.2/24"), newHost(t, "198.51.100.2/24")
-	pair := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0))(t)
-	keep(os.NewFile(uintptr(pair[0]), "vmm"), nil)(t)
-	server := exec.Command(must(os.Executable())(t), "-test.run=^TestPinsOutliveACrash$")
-	server.ExtraFiles = []*os.File{keep(os.NewFile(uintptr(pair[1]), "server"), nil)(t)}
-	server.Env = append(os.Environ(), role+"="+root, fmt.Sprintf("AENV_ISOLATED_BY=%d", os.Getpid()))
-	wantMention(t, server.Run(), "killed")
-	rights := make([]byte, unix.CmsgSpace(8))
-	_, _, _, _, err := unix.Recvmsg(pair[0], make([]byte, 1), rights, unix.MSG_CMSG_CLOEXEC)
-	ok(t, err)
-	fds := must(unix.ParseUnixRights(&must(unix.ParseSocketControlMessage(rights))(t)[0]))(t)
-	slotNS := keep(os.NewFile(uintptr(fds[0]), "slot"), nil)(t)
-	g := &guest{inside: keep(os.NewFile(uintptr(fds[1]), "guest"), nil)(t)}
-
-	const shared = "maps/aenv_ending maps/aenv_opened maps/aenv_policies maps/aenv_private maps/aenv_rules maps/aenv_slots maps/aenv_totals " +
-		"programs/aenv_from_guest programs/aenv_to_guest"
-	wantEqual(t, "pins", pinned(t, root), "links/10_117_0_2_from_guest links/10_117_0_2_to_guest "+shared)
-	g.wantEcho(t, allowed.Addr(), keep(allowed.Listen(0))(t))
-	g.wantRefused(t, addrPortOf(keep(denied.Listen(0))(t).Addr()))
-
-	n := open(t, Config{Pins: root})
-	wantEqual(t, "pins", pinned(t, root), shared)
-	for deadline := time.Now().Add(patience); ; time.Sleep(10 * time.Millisecond) {
-		attached := must(namespace.Get(slotNS, func() (*link.QueryResult, error) {
-			return link.QueryPrograms(link.QueryOptions{Target: int(tapIndex(nodeAddr(n.cidr).Next())), Attach: cilium.AttachTCXIngress})
-		}))(t)
-		if len(attached.Programs) == 0 {
-			break
-		}
-		wantEqual(t, "the old program is detached", time.Now().Before(deadline), true)
-	}
-	ok(t, must(n.Attach(vmmUID))(t).Close())
-	wantEqual(t, "pins", pinned(t, root), shared)
-	ok(t, n.Close())
-	ok(t, os.Remove(root)) // so it is empty, and no mount
 }

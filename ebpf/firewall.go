@@ -76,6 +76,13 @@ func addExemptions(cidr netip.Prefix) error {
 		if !c.dropsByDefault() || c.err != nil { // unread, it could not be cleaned up
 			continue
 		}
+		for _, r := range c.rules { // an earlier server's, which go in the same transaction
+			if comment(r) == exemptionTag(cidr) {
+				if err := conn.DelRule(r); err != nil {
+					return fmt.Errorf("%s: %w", c, err)
+				}
+			}
+		}
 		for _, end := range exemptedEnds[*c.Hooknum] {
 			// iptables can list a rule of this form, and so can still manage its table.
 			exprs := rule(addressIn(end, cidr), clause{&expr.Counter{}}, accept)

@@ -74,16 +74,16 @@ func (g *gate) set(p Policy) error {
 	if len(next.rules) > 0 {
 		next.version = max(g.version%math.MaxUint16, next.version) + 1
 	}
+	resolved := map[netip.Prefix]bpfRule{}
 	for _, answer := range answers {
 		if next.opens(answer) {
 			next.rules[single(answer.Addr)] = bpfActionACTION_RESOLVED
+			resolved[single(answer.Addr)] = next.ruleFor(answer.Name, g.rule(answer.Addr).Used)
 		}
 	}
 	for prefix, action := range next.rules {
-		rule := bpfRule{Action: action}
-		if action == bpfActionACTION_RESOLVED {
-			rule.Used = g.rule(prefix.Addr()).Used
-		}
+		rule := resolved[prefix]
+		rule.Action = action
 		if err := g.datapath.AenvRules.Put(g.key(next.version, prefix), &rule); err != nil {
 			g.erase(next)
 			return fmt.Errorf("write a rule: %w", err)
@@ -98,6 +98,10 @@ func (g *gate) set(p Policy) error {
 func (s ruleSet) opens(answer Resolved) bool {
 	action, has := s.rules[single(answer.Addr)]
 	return len(s.rules) > 0 && (!has || action == bpfActionACTION_DENY) && s.domains.match(answer.Name)
+}
+
+func (s ruleSet) ruleFor(name string, used uint32) bpfRule {
+	return bpfRule{Action: bpfActionACTION_RESOLVED, Used: used, Pattern: patternSum(s.domains.patternFor(name))}
 }
 
 func (g *gate) enforce(next ruleSet, sendMbps, receiveMbps uint32) {
@@ -162,7 +166,7 @@ func (g *gate) learn(name string, addrs []netip.Addr) error {
 			}
 		}
 		if g.opens(answer) {
-			if err := g.datapath.AenvRules.Put(g.key(g.version, single(addr)), &bpfRule{Action: bpfActionACTION_RESOLVED}); err != nil {
+			if err := g.datapath.AenvRules.Put(g.key(g.version, single(addr)), g.ruleFor(name, 0)); err != nil {
 				return err
 			}
 			g.rules[single(addr)] = bpfActionACTION_RESOLVED

@@ -14,7 +14,7 @@
 //   - An address has no conntrack entries when a slot gets it.
 //
 // Lock order: Network.life, Slot.mu, then gate.mu or addressPool.scrubbing, addressPool.mu.
-// No lock is taken under Network.slots or under those of the DNS forwarder.
+// No lock is taken under Network.slots, orphans.mu or under those of the DNS forwarder.
 package ebpf
 
 import (
@@ -50,6 +50,9 @@ type Config struct {
 	// Pins is where the network mounts a bpffs of its own, and pins its programs,
 	// maps and links. If it is empty, they end with the process.
 	Pins string
+	// Keep is slots of a crashed server that go on working, under their old programs,
+	// until Adopt or Disown. An Open that fails leaves them too.
+	Keep []netip.Addr
 }
 
 // Network is the node's side of every sandbox's network. It is safe for concurrent use.
@@ -63,7 +66,8 @@ type Network struct {
 	forwarder *forwarder
 	addresses *addressPool
 
-	life struct {
+	orphans orphans
+	life    struct {
 		sync.RWMutex // read-held throughout Attach
 		closed       bool
 		teardown     undo.Stack
@@ -75,13 +79,13 @@ type Network struct {
 }
 
 // Open prepares the caller's network namespace for sandboxes, after removing
-// whatever a crashed server with the same CIDR left there.
+// whatever a crashed server with the same CIDR left there and Keep does not name.
 func Open(cfg Config) (_ *Network, err error) {
 	n := &Network{cidr: cfg.CIDR, opened: slices.Clone(cfg.Open)}
 	if n.cidr == (netip.Prefix{}) {
 		n.cidr = DefaultCIDR
 	}
-	if err := errors.Join(validate(n.cidr, cfg.Resolvers), CheckOpenRanges(n.cidr, cfg.Open)); err != nil {
+	if err := errors.Join(validate(n.cidr, cfg.Resolvers), CheckOpenRanges(n.cidr, cfg.Open), checkKeep(n.cidr, cfg.Keep)); err != nil {
 		return nil, err
 	}
 	n.slots.open = map[netip.Addr]*Slot{}
@@ -128,15 +132,23 @@ func (n *Network) start(cfg Config) error {
 		return err
 	}
 	teardown.Push(claim.Close)
-	if err := sweep(n.cidr); err != nil {
+	if err := n.findOrphans(cfg.Keep, cfg.Pins); err != nil {
+		return fmt.Errorf("find what an earlier server left: %w", err)
+	}
+	if err := sweep(n.cidr, n.orphans.list()); err != nil {
 		return fmt.Errorf("remove what an earlier server left: %w", err)
 	}
-	if err := checkOverlap(n.cidr); err != nil {
-		return err
+	routed := len(n.orphans.list()) > 0
+	if !routed {
+		if err := checkOverlap(n.cidr); err != nil {
+			return err
+		}
 	}
-	teardown.Push(func() error { return n.onNode(func() error { return sweep(n.cidr) }) })
-	if err := addRoutes(n.cidr); err != nil {
-		return err
+	teardown.Push(func() error { return n.onNode(func() error { return sweep(n.cidr, n.orphans.list()) }) })
+	if !routed {
+		if err := addRoutes(n.cidr); err != nil {
+			return err
+		}
 	}
 
 	forwarder, err := listenDNS(n.node, n.cidr, cfg.Resolvers, n.gateOf)
@@ -149,7 +161,7 @@ func (n *Network) start(cfg Config) error {
 		return err
 	}
 	teardown.Push(n.datapath.Close)
-	if n.pins, err = mountPins(cfg.Pins, n.cidr, teardown); err != nil {
+	if n.pins, err = mountPins(cfg.Pins, n.cidr, n.orphans.list, teardown); err != nil {
 		return err
 	}
 	if err := n.datapath.pin(n.pins); err != nil {
@@ -166,6 +178,12 @@ func (n *Network) start(cfg Config) error {
 }
 
 func (n *Network) onNode(fn func() error) error { return namespace.Do(n.node, fn) }
+
+func (n *Network) register(s *Slot) {
+	n.slots.Lock()
+	defer n.slots.Unlock()
+	n.slots.open[s.addr] = s
+}
 
 // gateOf returns the gate of the slot at addr, or nil.
 func (n *Network) gateOf(addr netip.Addr) *gate {
@@ -198,7 +216,7 @@ func (n *Network) Close() error {
 	for _, s := range open {
 		closing.Go(s.Close)
 	}
-	return errors.Join(closing.Wait(), n.life.teardown.Run())
+	return errors.Join(closing.Wait(), n.disown(), n.life.teardown.Run())
 }
 
 // Check reports whether this kernel, and this process's privileges, can run

@@ -86,39 +86,48 @@ func enableForwarding() error {
 	return nil
 }
 
-// sweep removes everything that a network on cidr puts on the node. The caller
-// holds the claim. The table outlasts the links that it guards.
-func sweep(cidr netip.Prefix) error {
+// ownRoute finds cidr's unreachable route, which comes first and goes last. Without it
+// nothing here is ours, and what lies in cidr may be a running server's, with a wider range.
+func ownRoute(cidr netip.Prefix) (*netlink.Route, error) {
 	routes, err := allRoutes()
+	for _, r := range routes {
+		if r.Protocol == routeProtocol && r.Type == unix.RTN_UNREACHABLE && prefixOf(r.Dst) == cidr {
+			return &r, nil
+		}
+	}
+	return nil, err
+}
+
+// sweep removes everything that a network on cidr puts on the node, but what the
+// slots of keep need. The caller holds the claim. The table outlasts the links that it guards.
+func sweep(cidr netip.Prefix, keep []netip.Addr) error {
+	ours, err := ownRoute(cidr)
 	if err != nil {
 		return err
 	}
-	// The unreachable route comes first and goes last. Without it nothing here is
-	// ours, and what lies in cidr may be a running server's, with a wider range.
-	for _, r := range routes {
-		if r.Protocol == routeProtocol && r.Type == unix.RTN_UNREACHABLE && prefixOf(r.Dst) == cidr {
-			if err := sweepOwned(cidr); err != nil {
-				return err
-			}
-			return deleteRoute(r)
-		}
+	if ours == nil {
+		return errors.Join(deleteExemptions(cidr), deleteTable(cidr))
 	}
-	return errors.Join(deleteExemptions(cidr), deleteTable(cidr))
-}
-
-func sweepOwned(cidr netip.Prefix) error {
+	kept := setOf(keep)
+	stale := func(addr netip.Addr) bool { return cidr.Contains(addr) && !kept[addr] }
 	links, err := consistent(netlink.LinkList)
 	if err != nil {
 		return fmt.Errorf("list links: %w", err)
 	}
 	for _, l := range links {
-		if name := l.Attrs().Name; cidr.Contains(linkAddr(name)) {
+		if name := l.Attrs().Name; stale(linkAddr(name)) {
 			if err := deleteLink(name); err != nil {
 				return err
 			}
 		}
 	}
-	return errors.Join(deleteExemptions(cidr), deleteTable(cidr), forgetFlows(cidr.Contains), deleteRoute(localRoute(cidr)))
+	if len(keep) > 0 {
+		return forgetFlows(stale)
+	}
+	if err := errors.Join(deleteExemptions(cidr), deleteTable(cidr), forgetFlows(stale), deleteRoute(localRoute(cidr))); err != nil {
+		return err
+	}
+	return deleteRoute(*ours)
 }
 
 func deleteRoute(r netlink.Route) error {

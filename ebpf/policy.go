@@ -1,6 +1,7 @@
 package ebpf
 
 import (
+	"hash/crc32"
 	"net/netip"
 	"slices"
 
@@ -61,15 +62,37 @@ func newDomains(patterns []string) domains {
 	return d
 }
 
-// match takes a canonical name. A dot that is escaped in it does not end a label.
-func (d domains) match(name string) bool {
-	if d["*."] || d[name] {
-		return true
+// match takes a canonical name.
+func (d domains) match(name string) bool { return d.patternFor(name) != "" }
+
+// patternFor is one that matches a canonical name, if any does. A dot that is escaped does not end a label.
+func (d domains) patternFor(name string) string {
+	if d[name] {
+		return name
 	}
 	for at, end := dns.NextLabel(name, 0); !end; at, end = dns.NextLabel(name, at) {
-		if d["*."+name[at:]] {
-			return true
+		if pattern := "*." + name[at:]; d[pattern] {
+			return pattern
 		}
 	}
-	return false
+	if d["*."] {
+		return "*."
+	}
+	return ""
+}
+
+func patternSum(pattern string) uint32 { return crc32.ChecksumIEEE([]byte(pattern)) }
+
+// recognize gives the addresses that one of the patterns opened, with that for their name.
+func (d domains) recognize(opened []inherited) (resolved []Resolved) {
+	patterns := map[uint32]string{}
+	for pattern := range d {
+		patterns[patternSum(pattern)] = pattern
+	}
+	for _, o := range opened {
+		if pattern, ok := patterns[o.pattern]; ok {
+			resolved = append(resolved, Resolved{pattern, o.addr})
+		}
+	}
+	return resolved
 }

@@ -52,9 +52,7 @@ func (n *Network) attach(addGuestLink func(*Slot) error) (_ *Slot, err error) {
 	if err := s.build(addGuestLink); err != nil {
 		return nil, fmt.Errorf("make the network of %s: %w", s.addr, err)
 	}
-	n.slots.Lock()
-	defer n.slots.Unlock()
-	n.slots.open[s.addr] = s
+	n.register(s)
 	return s, nil
 }
 

@@ -103,9 +103,10 @@ func openedOnNode(opened []OpenRange) (rules [][]expr.Any) {
 	return rules
 }
 
-// addTable installs the table in one transaction.
+// addTable installs the table, in place of any earlier one, in one transaction.
 func addTable(cidr netip.Prefix, dns dnsPorts, opened []OpenRange) error {
 	var conn nftables.Conn
+	conn.DelTable(conn.AddTable(tableFor(cidr)))
 	table := conn.AddTable(tableFor(cidr))
 	for _, c := range chains(cidr, dns, opened) {
 		c.Table = table

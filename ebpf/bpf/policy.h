@@ -50,7 +50,9 @@ enum action {
 
 struct rule {
 	enum action action;
-	__u32 used; // when a resolved address was last used, in seconds since boot
+	// These are for a resolved address.
+	__u32 used; // when it last was, in seconds since boot
+	__u32 pattern; // a sum of the domain that opened it, for the next daemon
 };
 
 // The longest prefix decides, and what none matches is allowed.
