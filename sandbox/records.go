@@ -2,12 +2,14 @@ package sandbox
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
 
 	"go.etcd.io/bbolt"
 
+	"agentenv/internal/failpoint"
 	"agentenv/internal/format"
 	"agentenv/internal/ident"
 	"agentenv/internal/stage"
@@ -133,8 +135,9 @@ func (r *Records) commit(writes ...write) error {
 	defer closeBatch() // if the transaction never began
 	b.err = r.db.Update(func(tx *bbolt.Tx) error {
 		closeBatch()
-		return b.apply(tx.Bucket(sandboxBucket))
+		return errors.Join(b.apply(tx.Bucket(sandboxBucket)), failpoint.RecordBefore.Check())
 	})
+	failpoint.RecordAfter.Pass()
 	return b.err
 }
 
@@ -150,6 +153,17 @@ func (b *batch) apply(bucket *bbolt.Bucket) (err error) {
 		}
 	}
 	return nil
+}
+
+// RunningVMs names the machines of the sandboxes that are on record as running.
+func (r *Records) RunningVMs() (vms []string, err error) {
+	records, err := r.all()
+	for _, record := range records {
+		if record.State == Running {
+			vms = append(vms, record.VM)
+		}
+	}
+	return vms, err
 }
 
 func (r *Records) all() (records []Record, err error) {

@@ -10,12 +10,13 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"agentenv/envd/api"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 )
 
-// Open loads the sandboxes on record and holds their snapshots. It starts no
-// VM: ResumeSuspended does.
+// Open loads the sandboxes on record and holds their snapshots. It touches no
+// VM: Adopt and ResumeSuspended do.
 func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime, rates Rates) (*Manager, error) {
 	stored, err := records.all()
 	if err != nil {
@@ -52,14 +53,38 @@ func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) (err error) {
 		}
 	}
 	switch {
-	case s.record.State == Running:
-		m.lose(s, "the server or its host went down while it was running")
+	case s.record.State == Running: // for Adopt
 	case s.record.State == Paused && err != nil:
 		m.lose(s, err.Error())
 	default:
 		m.schedule(s)
 	}
 	return nil
+}
+
+// Adopt puts back in service, with their deadlines, the sandboxes that an earlier
+// server left running. One whose machine has not survived is lost.
+func (m *Manager) Adopt() error {
+	err := m.each(64, func(s *sandbox) error {
+		if s.record.State != Running {
+			return nil
+		}
+		policy, err := s.record.Egress.policy(nil)
+		if err != nil {
+			return err
+		}
+		vm, err := m.runtime.Adopt(s.record.VM, machine.Owner{Identity: api.Init{EnvVars: s.record.Env}, Policy: &policy})
+		if err != nil {
+			m.lose(s, err.Error())
+			return nil
+		}
+		m.serve(s, vm)
+		correctClock(s)
+		m.schedule(s)
+		m.announce(s.record.ID, slog.LevelInfo, "sandbox adopted", "deadline", s.record.deadline())
+		return nil
+	})
+	return errors.Join(err, m.runtime.Disown())
 }
 
 // setAside shows a sandbox as lost, but keeps its record and its layers until it is
@@ -119,13 +144,18 @@ func (m *Manager) ResumeSuspended() {
 	}
 }
 
-// Close refuses new operations, lets those under way finish, and suspends every
-// running sandbox. One that cannot be captured is lost, and is named in the error.
-func (m *Manager) Close() error {
+// Quiesce refuses new operations, and lets those under way finish.
+func (m *Manager) Quiesce() {
 	m.mu.Lock()
 	m.closed = true
 	m.mu.Unlock()
 	m.operations.Wait()
+}
+
+// Close is Quiesce, and then suspends every running sandbox. One that cannot
+// be captured is lost, and is named in the error.
+func (m *Manager) Close() error {
+	m.Quiesce()
 	defer m.watchers.Wait()
 	return m.each(2*runtime.NumCPU(), func(s *sandbox) error {
 		if s.machine == nil {

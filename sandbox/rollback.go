@@ -42,7 +42,7 @@ func (m *Manager) rollBack(ctx context.Context, s *sandbox, to *snapshot.Snapsho
 	vm, err := m.restore(ctx, to, &s.record, s.record.Env, s.resolved(), true)
 	if err == nil {
 		if err = m.update(s, func(r *Record) {
-			r.DiskMB, r.Envd, r.Cause = to.DiskMB, cmp.Or(to.Envd, api.Version), ""
+			r.VM, r.DiskMB, r.Envd, r.Cause = vm.ID(), to.DiskMB, cmp.Or(to.Envd, api.Version), ""
 			r.Lineage = ancestors.Then(lineage.Step{Node: ident.New(), Kind: lineage.Rollback, ID: r.ID, CreatedAt: time.Now().UTC()})
 			if !toOwnPause {
 				r.Pointer, r.DiskOnly = snapshot.Pointer{}, false

@@ -14,6 +14,8 @@
 //   - A change is on disk before it is acknowledged.
 //   - A sandbox is taken out of service before its VM stops, so a client whose
 //     stream breaks is already told that it is not running.
+//   - Storing its record is what makes an operation count. After a crash, the machine that a
+//     running sandbox's record names is adopted, and every other is ended.
 //   - A sandbox never goes back to an older capture in silence: it is lost, and says why.
 //
 // Lock order: sandbox.op, then sandbox.mu or Manager.mu. Of these, only op is held across I/O.
@@ -100,6 +102,9 @@ type Record struct {
 	TrafficToken string `json:"trafficToken"`
 	// Lineage is where its present state came from.
 	Lineage lineage.Path `json:"lineage,omitempty"`
+
+	// VM is the machine that it runs on, or last did.
+	VM string `json:"vm,omitempty"`
 
 	State     State     `json:"state"`
 	StartedAt time.Time `json:"startedAt"`

@@ -78,6 +78,7 @@ func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors 
 	var records []Record
 	for i := range results {
 		if r := &results[i]; r.Err == nil {
+			r.VM = machines[i].ID()
 			r.run(timeout)
 			r.Lineage = ancestors.Then(lineage.Step{Node: r.ID, Kind: kind, ID: r.ID, CreatedAt: r.StartedAt})
 			records = append(records, r.Record)
@@ -196,7 +197,7 @@ func (m *Manager) resume(s *sandbox, part Part, running func(*Record)) error {
 		return err
 	}
 	if err := m.update(s, func(r *Record) {
-		r.Envd = cmp.Or(from.Envd, api.Version)
+		r.VM, r.Envd = vm.ID(), cmp.Or(from.Envd, api.Version)
 		running(r)
 	}); err != nil {
 		vm.Stop()

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"agentenv/internal/failpoint"
 	"agentenv/internal/fsutil"
 	"agentenv/internal/stage"
 	"agentenv/repo"
@@ -92,7 +94,7 @@ func (s *Store) commit(snap *Snapshot) error {
 	if err := s.stillKnown(ctx); err != nil {
 		return err
 	}
-	if err := s.pins.write(snap.units()...); err != nil {
+	if err := cmp.Or(s.pins.write(snap.units()...), failpoint.CommitPinned.Check()); err != nil {
 		return err
 	}
 	var parts errgroup.Group
@@ -106,14 +108,14 @@ func (s *Store) commit(snap *Snapshot) error {
 	for _, stack := range snap.stacks() {
 		parts.Go(func() error { return s.commitStack(snap, *stack) })
 	}
-	if err := parts.Wait(); err != nil {
+	if err := cmp.Or(parts.Wait(), failpoint.CommitLayers.Check()); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	doc := s.documentLocked(snap.Manifest)
 	s.mu.Unlock()
 	doc.State = state
-	if err := write(ctx, s.repo, repo.Manifests, manifestName(snap.ID), doc); err != nil {
+	if err := cmp.Or(write(ctx, s.repo, repo.Manifests, manifestName(snap.ID), doc), failpoint.CommitManifest.Check()); err != nil {
 		return err
 	}
 	if err := fsutil.Remove(s.stagedPath(snap.ID)); err != nil {

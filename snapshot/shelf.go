@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"agentenv/internal/failpoint"
 	"agentenv/internal/format"
 	"agentenv/internal/stage"
 	"agentenv/repo"
@@ -261,7 +262,10 @@ func (s *Shelf[T]) replace(key string, old shelved, version repo.Version, record
 	if named {
 		s.store.publish(adding)
 	}
-	err = s.store.repo.Swap(context.Background(), s.kind, s.name(key), version, data)
+	if err = failpoint.NameBefore.Check(); err == nil {
+		err = s.store.repo.Swap(context.Background(), s.kind, s.name(key), version, data)
+	}
+	failpoint.NameAfter.Pass()
 	if named {
 		s.store.pins.doubt(err != nil, adding.units()...)
 	}

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"sync"
 
+	"agentenv/internal/failpoint"
 	"agentenv/internal/undo"
 	"agentenv/layer"
 )
@@ -19,15 +20,17 @@ type attachment struct {
 	memorySize int64
 	volume     *layer.Volume
 	abort      func() error // fails the disk's I/O from now on
+	note       []byte
 
 	mu     sync.Mutex
 	broken error                  // why no further capture can be whole
 	cuts   map[string]*layerEntry // those that the volume reads
+	last   CaptureArgs
 	undo   undo.Stack
 }
 
 func (s *service) attach(args AttachArgs) (_ *attachment, err error) {
-	a := &attachment{layers: s.layers, memorySize: args.Memory.Size, cuts: map[string]*layerEntry{}}
+	a := &attachment{layers: s.layers, memorySize: args.Memory.Size, note: args.Note, cuts: map[string]*layerEntry{}}
 	defer a.undo.OnError(&err)
 	views, err := s.views.acquireAll(args, &a.undo)
 	if err != nil {
@@ -86,13 +89,26 @@ func (a *attachment) capture(args CaptureArgs) (changed bool, err error) {
 		return false, a.broken
 	}
 	if args.Diff == "" {
-		return a.cut(args.DiskLayer)
+		changed, err = a.cut(args.DiskLayer)
+	} else {
+		changed, err = a.cutWithPages(args)
 	}
+	if err != nil {
+		return false, err
+	}
+	if a.last = args; !changed {
+		a.last.DiskLayer = ""
+	}
+	failpoint.DiskCut.Pass()
+	return changed, nil
+}
+
+func (a *attachment) cutWithPages(args CaptureArgs) (changed bool, err error) {
 	staged := a.layers.pagesPath(args.MemoryLayer)
 	if err := os.Rename(args.Diff, staged); err != nil {
 		return false, err
 	}
-	if err = a.checkDiff(staged); err == nil {
+	if err = errors.Join(a.checkDiff(staged), failpoint.PagesTaken.Check()); err == nil {
 		changed, err = a.cut(args.DiskLayer)
 	}
 	if err != nil {

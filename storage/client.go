@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/rpc"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"agentenv/internal/undo"
@@ -18,21 +18,42 @@ import (
 // concurrent use. Calls have no deadline: a caller that gave up could not know
 // whether the call had taken effect.
 type Client struct {
-	dirs    Dirs
-	repo    *repo.Repo
-	rpc     *rpc.Client
-	status  Status
-	space   *space
-	process *os.Process
-	exited  chan struct{}
-	exitErr error // set before exited is closed
+	cfg       Config
+	dirs      Dirs
+	repo      *repo.Repo
+	space     *space
+	survivors []Survivor
+
+	process    atomic.Pointer[process]
+	open       context.Context // ends with Close
+	closing    context.CancelFunc
+	supervised chan struct{} // closed once process changes no more
 }
 
-func (c *Client) call(method string, args, reply any) error {
-	if err := c.rpc.Call("Storage."+method, args, reply); err != nil {
-		return fmt.Errorf("storage: %w", err)
+// running is the storage process, for whose successor it waits a while if that has died.
+func (c *Client) running() *process {
+	if p := c.process.Load(); p.alive.Err() != nil {
+		select {
+		case <-p.replaced:
+		case <-time.After(reviveWait):
+		}
 	}
-	return nil
+	return c.process.Load()
+}
+
+// call is for what may be repeated, which it is if the process dies meanwhile.
+func (c *Client) call(method string, args, reply any) error {
+	p := c.running()
+	err := p.call(method, args, reply)
+	if !errors.Is(err, ErrDied) {
+		return err
+	}
+	select {
+	case <-p.replaced:
+		return c.process.Load().call(method, args, reply)
+	case <-time.After(reviveWait):
+		return err
+	}
 }
 
 // Dirs says where the data is.
@@ -42,10 +63,7 @@ func (c *Client) Dirs() Dirs { return c.dirs }
 func (c *Client) Repo() *repo.Repo { return c.repo }
 
 // Status says how disks are served.
-func (c *Client) Status() Status { return c.status }
-
-// Exited is closed when the storage process has ended.
-func (c *Client) Exited() <-chan struct{} { return c.exited }
+func (c *Client) Status() Status { return c.process.Load().status }
 
 // Reserve waits until staging has room for a capture of up to n bytes.
 func (c *Client) Reserve(ctx context.Context, n int64) (release func(), err error) {
@@ -95,44 +113,71 @@ type Attachment struct {
 	Dir string // the VM's own, on the staging tmpfs
 
 	client   *Client
+	process  *process // which the attachment ends with
 	vm       string
 	device   *os.File // nil unless the disk is a block device
 	flushErr error
 	undo     undo.Stack
 }
 
-// NewAttachment makes what a VM can have before its layers are known: its
-// directory and, with ublk, a device of size bytes.
-func (c *Client) NewAttachment(vm string, size int64) (_ *Attachment, err error) {
-	a := &Attachment{client: c, vm: vm, Dir: filepath.Join(c.dirs.vms(), vm)}
-	defer a.undo.OnError(&err)
-	if err := os.Mkdir(a.Dir, 0o700); err != nil {
-		return nil, err
-	}
+func (c *Client) newAttachment(vm string) *Attachment {
+	a := &Attachment{client: c, process: c.running(), vm: vm, Dir: filepath.Join(c.dirs.vms(), vm)}
 	a.undo.Push(func() error {
 		defer c.space.wake(0)
 		return os.RemoveAll(a.Dir)
 	})
-	a.undo.Push(func() error { return c.call("Detach", vm, &Empty{}) })
-	if c.status.Frontend != FrontendUblk {
+	a.undo.Push(func() error { return a.end("Detach") })
+	return a
+}
+
+// NewAttachment makes what a VM can have before its layers are known: its
+// directory and, with ublk, a device of size bytes.
+func (c *Client) NewAttachment(vm string, size int64) (_ *Attachment, err error) {
+	if err := os.Mkdir(filepath.Join(c.dirs.vms(), vm), 0o700); err != nil {
+		return nil, err
+	}
+	a := c.newAttachment(vm)
+	defer a.undo.OnError(&err)
+	if a.process.status.Frontend != FrontendUblk {
 		return a, nil
 	}
 	var path string
-	if err := c.call("AddDevice", DeviceArgs{vm, size}, &path); err != nil {
+	if err := a.process.call("AddDevice", DeviceArgs{vm, size}, &path); err != nil {
 		return nil, err
 	}
-	// A descriptor hears only of the writeback errors that follow its opening.
-	if a.device, err = os.Open(path); err != nil {
-		return nil, err
+	return a, a.openDevice(path)
+}
+
+// openDevice comes early, since a descriptor hears only of the writeback errors that follow its opening.
+func (a *Attachment) openDevice(path string) (err error) {
+	if a.device, err = os.Open(path); err == nil {
+		a.undo.Push(a.device.Close)
 	}
-	a.undo.Push(a.device.Close)
-	return a, nil
+	return err
+}
+
+// end makes a call that the process's death makes needless.
+func (a *Attachment) end(method string) error {
+	if err := a.process.call(method, a.vm, &Empty{}); !errors.Is(err, ErrDied) {
+		return err
+	}
+	return nil
+}
+
+// WhenLost has do called if the storage process dies before stop is.
+func (a *Attachment) WhenLost(do func()) (stop func() bool) {
+	return context.AfterFunc(a.process.alive, do)
+}
+
+// Lost reports whether the storage process has died. It asks, since a VMM can be seen to die of that sooner.
+func (a *Attachment) Lost() bool {
+	return errors.Is(a.process.call("Status", Empty{}, &Status{}), ErrDied)
 }
 
 // Attach gives the VM its layers. After an error the attachment is good only for Close.
 func (a *Attachment) Attach(args AttachArgs) error {
 	args.VM = a.vm
-	return a.client.call("Attach", args, &a.Paths)
+	return a.process.call("Attach", args, &a.Paths)
 }
 
 // Fill caches the pages that a guest needs as it wakes, if its memory is a new file.
@@ -167,7 +212,7 @@ func (a *Attachment) Prepare() error {
 		return err
 	}
 	var why string
-	if err := a.client.call("Failure", a.vm, &why); err != nil || why == "" {
+	if err := a.process.call("Failure", a.vm, &why); err != nil || why == "" {
 		return err
 	}
 	return fmt.Errorf("%w: %s", ErrDiskFailed, why)
@@ -183,26 +228,27 @@ func (a *Attachment) flush() error {
 	return a.flushErr
 }
 
-// Capture stages a frozen VM's memory diff and what it has written to its disk
-// as layers. There is no disk layer if it wrote nothing.
-func (a *Attachment) Capture(diff, memoryLayer, diskLayer string) (diskChanged bool, err error) {
+// Capture stages a frozen VM's memory diff and what it has written to its disk as layers. There
+// is no disk layer if it wrote nothing. For the disk alone, the guest must have stopped writing to it.
+func (a *Attachment) Capture(args CaptureArgs) (diskChanged bool, err error) {
 	// The VMM has flushed, but Firecracker only logs a failure.
 	if err := a.flush(); err != nil {
 		return false, err
 	}
-	args := CaptureArgs{VM: a.vm, Diff: diff, MemoryLayer: memoryLayer, DiskLayer: diskLayer}
-	err = a.client.call("Capture", args, &diskChanged)
+	args.VM = a.vm
+	if err = a.process.call("Capture", args, &diskChanged); errors.Is(err, ErrDied) { // perhaps after it had staged them
+		for _, name := range []string{args.MemoryLayer, args.DiskLayer} {
+			if name != "" {
+				err = errors.Join(err, a.client.Drop(name))
+			}
+		}
+	}
 	return diskChanged, err
-}
-
-// Cut is Capture for the disk alone, to which the guest must have stopped writing.
-func (a *Attachment) Cut(diskLayer string) (diskChanged bool, err error) {
-	return a.Capture("", "", diskLayer)
 }
 
 // Abort fails the disk's I/O from now on, so that the VMM can be killed without
 // waiting for it.
-func (a *Attachment) Abort() error { return a.client.call("Abort", a.vm, &Empty{}) }
+func (a *Attachment) Abort() error { return a.end("Abort") }
 
 // Close gives everything back. The VMM must have exited.
 func (a *Attachment) Close() error { return a.undo.Run() }

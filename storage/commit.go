@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"agentenv/internal/failpoint"
 	"agentenv/internal/undo"
 	"agentenv/layer"
 )
@@ -37,6 +38,9 @@ func (t *layerTable) commit(ctx context.Context, args CommitArgs) (Committed, er
 		return Committed{}, err
 	}
 	stored, absorbed, err := t.putCompacted(ctx, staged, args)
+	if err == nil {
+		err = failpoint.LayerPut.Check()
+	}
 	if err != nil {
 		return Committed{}, err
 	}
@@ -51,6 +55,7 @@ func (t *layerTable) commit(ctx context.Context, args CommitArgs) (Committed, er
 		owner.absorb(staged, absorbed)
 	}
 	t.committed.Store(e.name, stored)
+	failpoint.LayerReplaced.Pass()
 	if err := t.unstage(e.name); err != nil {
 		return Committed{}, err
 	}

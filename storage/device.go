@@ -67,15 +67,17 @@ type DeviceArgs struct {
 }
 
 // AddDevice makes the device that a later Attach gives a disk. Detach removes it.
-func (s *service) AddDevice(args DeviceArgs, path *string) (err error) {
-	d := &device{backend: lateVolume{size: args.Size}}
-	if d.Device, err = s.ublk.Add(&d.backend); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.devices[args.VM], *path = d, d.Path()
-	return nil
+func (c *caller) AddDevice(args DeviceArgs, path *string) error {
+	return c.serving(func() (err error) {
+		d := &device{backend: lateVolume{size: args.Size}}
+		if d.Device, err = c.ublk.Add(&d.backend); err != nil {
+			return err
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.devices[args.VM], *path = d, d.Path()
+		return nil
+	})
 }
 
 func (s *service) takeDevice(vm string) *device {

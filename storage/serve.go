@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/rpc"
 	"os"
+	"path/filepath"
 
 	"agentenv/internal/fsutil"
 	"agentenv/internal/undo"
@@ -30,6 +31,7 @@ func Serve(args []string, registries func(Config) Registries) (err error) {
 	if len(args) != 1 || json.Unmarshal([]byte(args[0]), &cfg) != nil {
 		return errors.New("the storage process is started by `aenv serve`")
 	}
+	_ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0) // or ps calls it exe
 	var teardown undo.Stack
 	defer func() { err = errors.Join(err, teardown.Run()) }()
 
@@ -46,10 +48,7 @@ func Serve(args []string, registries func(Config) Registries) (err error) {
 	if err != nil {
 		return err
 	}
-	server := rpc.NewServer()
-	if err := server.RegisterName("Storage", s); err != nil {
-		return err
-	}
+	s.status.Protocol, s.status.PID, s.status.Settings = protocol, os.Getpid(), args[0]
 	context.AfterFunc(s.ctx, func() { listener.Close() })
 	for {
 		conn, err := listener.Accept()
@@ -59,13 +58,21 @@ func Serve(args []string, registries func(Config) Registries) (err error) {
 		if err != nil {
 			return err
 		}
+		server := rpc.NewServer()
+		if err := server.RegisterName("Storage", &caller{service: s}); err != nil {
+			return err
+		}
 		go server.ServeConn(conn) // ends with its client, or with the process
 	}
 }
 
 func newService(cfg Config, registries Registries, teardown *undo.Stack) (*service, error) {
 	dirs := cfg.Dirs
+	cfg.Repo.Owner += " storage" // either process may be restarted while the other writes
 	store, err := repo.Open(context.Background(), cfg.Repo)
+	if err == nil {
+		err = store.DiscardPartial(context.Background())
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -11,7 +11,7 @@ import (
 	"agentenv/ublk"
 )
 
-// service is the storage process's side of the RPC. Its exported methods are the calls.
+// service is the storage process's side of the RPC. Its exported methods, and caller's, are the calls.
 type service struct {
 	ctx    context.Context // ends when the process is to exit
 	stop   context.CancelFunc
@@ -21,6 +21,11 @@ type service struct {
 	ublk   *ublk.Control // nil when disks go through FUSE
 	layers *layerTable
 	views  *viewTable
+
+	takeover struct {
+		sync.RWMutex
+		generation int
+	}
 
 	mu      sync.Mutex
 	vms     map[string]*attachment
@@ -32,15 +37,17 @@ func (s *service) Status(_ Empty, reply *Status) error {
 	return nil
 }
 
-func (s *service) Attach(args AttachArgs, reply *Paths) error {
-	a, err := s.attach(args)
-	if err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.vms[args.VM], *reply = a, a.paths
-	return nil
+func (c *caller) Attach(args AttachArgs, reply *Paths) error {
+	return c.serving(func() error {
+		a, err := c.attach(args)
+		if err != nil {
+			return err
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.vms[args.VM], *reply = a, a.paths
+		return nil
+	})
 }
 
 func (s *service) find(vm string) (*attachment, error) {
@@ -52,12 +59,14 @@ func (s *service) find(vm string) (*attachment, error) {
 	return nil, fmt.Errorf("VM %s has no disk", vm)
 }
 
-func (s *service) Capture(args CaptureArgs, diskChanged *bool) error {
-	a, err := s.find(args.VM)
-	if err == nil {
-		*diskChanged, err = a.capture(args)
-	}
-	return err
+func (c *caller) Capture(args CaptureArgs, diskChanged *bool) error {
+	return c.serving(func() error {
+		a, err := c.find(args.VM)
+		if err == nil {
+			*diskChanged, err = a.capture(args)
+		}
+		return err
+	})
 }
 
 // Failure gives why a VM can never be captured again, or nothing.
@@ -82,7 +91,11 @@ func (s *service) Abort(vm string, _ *Empty) error {
 	return a.abort()
 }
 
-func (s *service) Detach(vm string, _ *Empty) error {
+func (c *caller) Detach(vm string, _ *Empty) error {
+	return c.serving(func() error { return c.detach(vm) })
+}
+
+func (s *service) detach(vm string) error {
 	if d := s.takeDevice(vm); d != nil {
 		return d.Close()
 	}

@@ -1,25 +1,27 @@
 package storage
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"net/rpc"
+	"log/slog"
 	"os"
-	"os/exec"
-	"slices"
-	"syscall"
 	"time"
 
 	"agentenv/internal/fsutil"
-	"agentenv/internal/sock"
-	"agentenv/internal/undo"
 	"agentenv/pagecache"
 	"agentenv/repo"
 	"agentenv/repo/cache"
 	"agentenv/vmm/jail"
+)
+
+const (
+	// exitWait bounds the wait for an earlier storage process to go.
+	exitWait = time.Minute
+	// reviveWait is how long a call waits for a dead storage process's successor.
+	reviveWait = 30 * time.Second
+	// lastRevival is the longest wait between attempts to start one.
+	lastRevival = 10 * time.Second
 )
 
 // Config describes a storage process.
@@ -32,61 +34,64 @@ type Config struct {
 	StagingBytes int64
 	// Command runs Serve with the arguments that are added to it.
 	Command []string `json:"-"`
+	// Keep names the VMs of an earlier daemon that are to run on.
+	Keep []string `json:"-"`
 }
 
-// Start clears away what a crashed server left running, keeps what it had
-// staged, and starts a storage process. The caller must be the only server on cfg.Dirs.
+// Start takes over the storage process that an earlier daemon left, if it still serves a VM
+// that is to be kept, and otherwise starts one. It ends all other VMs, and keeps what
+// was staged. The caller must be the only server on cfg.Dirs.
 func Start(ctx context.Context, cfg Config) (_ *Client, err error) {
-	var u undo.Stack
-	defer u.OnError(&err)
 	if err := os.MkdirAll(cfg.Dirs.run(), 0o700); err != nil {
 		return nil, err
 	}
-	if err := clearPredecessor(ctx, cfg.Dirs); err != nil {
-		return nil, err
-	}
-	c := &Client{
-		dirs:   cfg.Dirs,
-		space:  newSpace(cfg.Dirs),
-		exited: make(chan struct{}),
-	}
+	c := &Client{cfg: cfg, dirs: cfg.Dirs, space: newSpace(cfg.Dirs), supervised: make(chan struct{})}
 	if c.repo, err = repo.Open(ctx, cfg.Repo); err != nil {
 		return nil, err
 	}
 	if err := c.repo.DiscardPartial(ctx); err != nil {
 		return nil, err
 	}
-	if err := mountStaging(cfg.Dirs, cfg.StagingBytes); err != nil {
+	p, err := c.takeOver(ctx)
+	if p == nil && err == nil {
+		p, err = startAfresh(ctx, cfg)
+	}
+	if err != nil {
 		return nil, err
 	}
-	u.Push(func() error { return unmountStaging(cfg.Dirs) })
-	if err := c.spawn(ctx, cfg); err != nil {
-		return nil, err
-	}
-	if err := c.call("Status", Empty{}, &c.status); err != nil {
-		<-c.exited
-		return nil, errors.Join(fmt.Errorf("the storage process did not start: %s", lastLine(cfg.Dirs.Log())), c.rpc.Close())
-	}
+	c.process.Store(p)
+	c.open, c.closing = context.WithCancel(context.Background())
+	go c.supervise()
 	return c, nil
 }
 
-// clearPredecessor ends VMMs before the storage that they use, and that before its mount.
-func clearPredecessor(ctx context.Context, dirs Dirs) error {
-	if stagingMounted(dirs) {
-		if err := jail.KillOrphans(dirs.staging(), nil); err != nil {
-			return err
+func startAfresh(ctx context.Context, cfg Config) (*process, error) {
+	if stagingMounted(cfg.Dirs) {
+		if err := jail.KillOrphans(cfg.Dirs.staging(), nil); err != nil {
+			return nil, err
 		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	if conn, err := sock.Dial(ctx, dirs.socket()); err == nil {
-		defer conn.Close()
-		rpc.NewClient(conn).Go("Storage.Exit", Empty{}, &Empty{}, nil)
+	if err := clearPredecessor(ctx, cfg.Dirs); err != nil {
+		return nil, err
 	}
+	if err := mountStaging(cfg.Dirs, cfg.StagingBytes); err != nil {
+		return nil, err
+	}
+	p, err := spawn(ctx, cfg)
+	if err == nil {
+		return p, nil
+	}
+	return nil, errors.Join(err, unmountStaging(cfg.Dirs))
+}
+
+// clearPredecessor waits for an earlier storage process to go, and removes what only it could use.
+func clearPredecessor(ctx context.Context, dirs Dirs) error {
+	ctx, cancel := context.WithTimeout(ctx, exitWait)
+	defer cancel()
 	for {
 		lock, err := fsutil.Lock(dirs.lock())
 		if err == nil {
-			return errors.Join(lock.Close(), fsutil.Remove(dirs.socket()), pagecache.Clear(dirs.fuse()))
+			return errors.Join(lock.Close(), pagecache.Clear(dirs.fuse()), os.RemoveAll(dirs.heads()))
 		}
 		if !errors.Is(err, fsutil.ErrLocked) || ctx.Err() != nil {
 			return fmt.Errorf("an earlier storage process has not exited: %w", err)
@@ -95,63 +100,49 @@ func clearPredecessor(ctx context.Context, dirs Dirs) error {
 	}
 }
 
-func (c *Client) spawn(ctx context.Context, cfg Config) error {
-	arg, err := json.Marshal(cfg)
-	if err != nil {
-		return err
+// supervise replaces the storage process whenever it dies, until Close.
+func (c *Client) supervise() {
+	defer close(c.supervised)
+	for c.open.Err() == nil {
+		p := c.process.Load()
+		select {
+		case <-p.alive.Done():
+			slog.Error("the storage process has died, and the running sandboxes with it", "error", p.exitErr, "log", c.dirs.Log())
+			_ = p.rpc.Close() // its peer has gone
+			c.revive()
+		case <-c.open.Done():
+		}
+		close(p.replaced)
 	}
-	listener, err := sock.Listen(cfg.Dirs.socket())
-	if err != nil {
-		return err
-	}
-	defer listener.Close()
-	inherited, err := listener.File()
-	if err != nil {
-		return err
-	}
-	defer inherited.Close()
-	log, err := os.OpenFile(cfg.Dirs.Log(), os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)
-	if err != nil {
-		return err
-	}
-	defer log.Close()
-	conn, err := sock.Dial(ctx, cfg.Dirs.socket())
-	if err != nil {
-		return err
-	}
-	cmd := exec.Command(cfg.Command[0], slices.Concat(cfg.Command[1:], []string{string(arg)})...)
-	cmd.Dir, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = "/", log, log, []*os.File{inherited}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // out of reach of the terminal's Ctrl-C
-	if err := cmd.Start(); err != nil {
-		return errors.Join(err, conn.Close())
-	}
-	c.rpc, c.process = rpc.NewClient(conn), cmd.Process
-	go func() {
-		c.exitErr = cmd.Wait()
-		close(c.exited)
-	}()
-	return nil
 }
 
-func lastLine(path string) []byte {
-	log, _ := os.ReadFile(path) // without it the error is only less helpful
-	log = bytes.TrimSpace(log)
-	return log[bytes.LastIndexByte(log, '\n')+1:]
+func (c *Client) revive() {
+	for wait := 100 * time.Millisecond; ; wait = min(2*wait, lastRevival) {
+		var p *process
+		err := errors.Join(clearPredecessor(c.open, c.dirs), os.MkdirAll(c.dirs.heads(), 0o700))
+		if err == nil {
+			p, err = spawn(c.open, c.cfg)
+		}
+		if err == nil {
+			c.process.Store(p)
+			slog.Info("a new storage process is serving")
+			return
+		}
+		slog.Error("could not start a storage process, and will try again", "error", err)
+		select {
+		case <-time.After(wait):
+		case <-c.open.Done():
+			return
+		}
+	}
 }
 
 // Close ends the storage process and removes its mounts.
-func (c *Client) Close() error {
-	c.rpc.Go("Storage.Exit", Empty{}, &Empty{}, nil)
-	select {
-	case <-c.exited:
-	case <-time.After(time.Minute):
-		_ = c.process.Kill() // exitErr reports it
-		<-c.exited
-	}
-	_ = c.rpc.Close() // its peer has gone
-	var err error
-	if c.exitErr != nil {
-		err = fmt.Errorf("the storage process ended with %w; see %s", c.exitErr, c.dirs.Log())
+func (c *Client) Close() (err error) {
+	c.closing()
+	<-c.supervised
+	if err = c.process.Load().stop(); err != nil {
+		err = fmt.Errorf("the storage process ended with %w; see %s", err, c.dirs.Log())
 	}
 	return errors.Join(err, pagecache.Clear(c.dirs.fuse()), fsutil.Remove(c.dirs.socket()), unmountStaging(c.dirs))
 }

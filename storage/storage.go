@@ -12,9 +12,10 @@
 //   - A layer's staged file is removed only after its packed copy is durable.
 //   - Staged files are not synced, so they are trusted only while the staging
 //     tmpfs that was mounted with them is. They outlive both processes.
-//   - A capture takes the memory diff and cuts the disk, or does neither.
+//   - A capture takes the memory diff, cuts the disk and keeps its note, or does none of these.
+//   - The process and its VMs outlive the daemon, and the next one takes them over.
 //
-// Lock order: attachment.mu or view.open, then layerEntry.commit, then
+// Lock order: service.takeover, then attachment.mu or view.open, then layerEntry.commit, then
 // layerEntry.open. The tables' own mutexes come last and are never held across I/O.
 package storage
 
@@ -108,6 +109,8 @@ type AttachArgs struct {
 	// Keep leaves the stacks open and cached after their last user has gone, for
 	// a template that will be asked for again.
 	Keep bool
+	// Note is kept for a daemon that takes the VM over.
+	Note []byte
 }
 
 // Paths are the host's names for what a VM was given.
@@ -121,6 +124,8 @@ type CaptureArgs struct {
 	VM                     string
 	Diff                   string // the VMM's sparse file of changed pages
 	MemoryLayer, DiskLayer string
+	// Note is kept likewise, if the capture succeeds.
+	Note []byte
 }
 
 // ImportArgs asks for a file to be stored as a layer.
@@ -153,6 +158,9 @@ type Committed struct {
 type Status struct {
 	Frontend string // FrontendUblk or FrontendFUSE
 	Reason   string // why not ublk
+	Protocol int
+	PID      int
+	Settings string // its Config, in JSON
 }
 
 // Empty is the argument or reply of a call that has none.

@@ -36,7 +36,7 @@ type TrimArgs struct {
 // should all be idle, do not need. It may be called at any time.
 func (a *Attachment) TrimMemory(worked bool) error {
 	var unmappedToo bool
-	if err := a.client.call("TrimMemory", TrimArgs{a.vm, worked}, &unmappedToo); err != nil || !unmappedToo {
+	if err := a.process.call("TrimMemory", TrimArgs{a.vm, worked}, &unmappedToo); err != nil || !unmappedToo {
 		return err
 	}
 	return uncache(a.Memory) // which the process that serves the file must not open

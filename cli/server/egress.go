@@ -13,6 +13,7 @@ import (
 
 	"agentenv/ebpf"
 	"agentenv/sandbox"
+	"agentenv/sandbox/machine"
 )
 
 type egressSettings struct {
@@ -42,12 +43,16 @@ func (s *egressSettings) check(network netip.Prefix) error {
 	return ebpf.CheckOpenRanges(network, s.opened)
 }
 
-func (n *node) openNetwork(context.Context) (err error) {
-	n.links, err = ebpf.Open(ebpf.Config{CIDR: n.network, Resolvers: n.resolvers, Open: n.egress.opened, Pins: filepath.Join(n.home, "run", "bpf")})
+func (n *node) openNetwork(context.Context) error {
+	keep, err := machine.Addresses(n.storage.Survivors())
 	if err != nil {
 		return err
 	}
-	n.teardown.Push(n.links.Close)
+	n.links, err = ebpf.Open(ebpf.Config{CIDR: n.network, Resolvers: n.resolvers, Open: n.egress.opened, Pins: filepath.Join(n.home, "run", "bpf"), Keep: keep})
+	if err != nil {
+		return err
+	}
+	n.unlessLeaving(n.links.Close)
 	if err := prometheus.Register(n.links); err != nil {
 		return err
 	}

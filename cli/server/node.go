@@ -34,6 +34,8 @@ import (
 type node struct {
 	*settings
 	teardown undo.Stack
+	// leaving has teardown leave the guests running for the next server, with all that they use.
+	leaving bool
 
 	key, address string
 	url, suffix  string // the API's, and that of sandboxes' host names
@@ -71,6 +73,7 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 		n.openState,
 		n.startReclaim,
 		n.startAdmission,
+		n.adopt,
 		n.chooseVMM,
 		n.serve,
 	} {
@@ -82,6 +85,16 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 }
 
 func (n *node) stop() error { return n.teardown.Run() }
+
+// unlessLeaving makes a step of teardown of one that running guests would not survive.
+func (n *node) unlessLeaving(step func() error) {
+	n.teardown.Push(func() error {
+		if n.leaving {
+			return nil
+		}
+		return step()
+	})
+}
 
 func (n *node) client() *e2b.Client {
 	client := e2b.NewClient(n.url, n.key)
@@ -160,7 +173,7 @@ func (n *node) findGuest(context.Context) error {
 }
 
 func (n *node) openStorage(ctx context.Context) error {
-	self, err := os.Executable()
+	running, err := n.records.RunningVMs()
 	if err != nil {
 		return err
 	}
@@ -170,7 +183,9 @@ func (n *node) openStorage(ctx context.Context) error {
 	}
 	n.memoryBytes = int64(system.Totalram) * int64(system.Unit)
 	n.storage, err = storage.Start(ctx, storage.Config{
-		Dirs: storage.Dirs(n.home), Mirrors: n.mirrors, Frontend: n.disk, Command: []string{self, storageCommandName},
+		Dirs: storage.Dirs(n.home), Mirrors: n.mirrors, Frontend: n.disk, Keep: running,
+		// The storage process may have to be started again after an upgrade has replaced the file.
+		Command:      []string{"/proc/self/exe", storageCommandName},
 		Repo:         n.repository.config(n.home, n.records.Node()),
 		Cache:        cache.Config{Dir: n.cacheDir, Limit: int64(n.cacheMB) << 20},
 		StagingBytes: cmp.Or(int64(n.stagingMB)<<20, n.memoryBytes/2),
@@ -178,7 +193,8 @@ func (n *node) openStorage(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	n.teardown.Push(n.storage.Close)
+	n.leaving = len(n.storage.Survivors()) > 0 // so a start that fails loses none
+	n.unlessLeaving(n.storage.Close)
 	if status := n.storage.Status(); status.Frontend == storage.FrontendUblk {
 		slog.Info("disks are served by ublk")
 	} else {
@@ -196,15 +212,31 @@ func (n *node) openState(context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	n.teardown.Push(n.snapshots.Close)
+	n.unlessLeaving(n.snapshots.Close)
 	n.runtime, n.templates = machine.New(n.storage, n.links, n.snapshots, n.pools, n.drivers()...), template.New(n.snapshots)
-	n.teardown.Do(n.runtime.Close)
+	n.teardown.Do(func() {
+		if n.leaving {
+			n.runtime.ClosePools()
+		} else {
+			n.runtime.Close()
+		}
+	})
 	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime, n.egress.rates); err != nil {
 		return err
 	}
-	n.teardown.Push(n.sandboxes.Close)
+	n.unlessLeaving(n.sandboxes.Close)
+	n.teardown.Do(n.sandboxes.Quiesce)
+	if err := n.runtime.Inherit(); err != nil {
+		return err
+	}
 	if err := n.openBuilds(); err != nil {
 		return err
 	}
 	return n.snapshots.Sweep()
+}
+
+func (n *node) adopt(context.Context) error {
+	err := n.sandboxes.Adopt()
+	n.leaving = false
+	return err
 }

@@ -6,7 +6,10 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"os"
+	"os/signal"
 	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -18,18 +21,24 @@ func serveCommand(s *settings) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the server",
-		Long:  "Run the server. Stopping it pauses the running sandboxes, and the next start resumes them.",
+		Long:  "Run the server. Stopping it pauses the running sandboxes, and the next start resumes them.\nSIGUSR2 stops it and leaves them running, for the next start to adopt.",
 		Args:  cobra.NoArgs,
 	}
 	prove := cmd.Flags().Bool("prove", false, "once serving, run a command in one sandbox and print the lines to export")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		ctx := cmd.Context()
+		leave := make(chan os.Signal, 1)
+		signal.Notify(leave, syscall.SIGUSR2)
 		n, err := startNode(ctx, s)
 		if err != nil {
 			return err
 		}
 		defer func() {
-			slog.Info("stopping: pausing sandboxes and waiting until they are durable")
+			if n.leaving {
+				slog.Info("stopping, and leaving sandboxes running for the next start")
+			} else {
+				slog.Info("stopping: pausing sandboxes and waiting until they are durable")
+			}
 			err = errors.Join(err, n.stop())
 		}()
 		if *prove {
@@ -44,10 +53,10 @@ func serveCommand(s *settings) *cobra.Command {
 		}
 		select {
 		case <-ctx.Done():
-			return nil
-		case <-n.storage.Exited():
-			return errors.New("the storage process has died, and the running sandboxes with it; start the server again")
+		case <-leave:
+			n.leaving = true
 		}
+		return nil
 	}
 	return cmd
 }

@@ -20,6 +20,8 @@ type release struct{ vmm, version string }
 // berth is all that a machine needs but its snapshot: a network, a device, a jail and perhaps a VMM's process.
 type berth struct {
 	id    string
+	uid   int
+	of    release
 	slot  *ebpf.Slot
 	disk  *storage.Attachment
 	spare vmm.Spare
@@ -30,10 +32,10 @@ func (r *Runtime) newBerth(of release) (_ *berth, err error) {
 	if driver == nil {
 		return nil, fmt.Errorf("the snapshot needs %s, which this server cannot run", of.vmm)
 	}
-	b, uid := &berth{id: ident.New()}, r.newUID()
+	b := &berth{id: ident.New(), uid: r.newUID(), of: of}
 	var both errgroup.Group
 	both.Go(func() (err error) {
-		b.slot, err = r.network.Attach(uid)
+		b.slot, err = r.network.Attach(b.uid)
 		return err
 	})
 	both.Go(func() (err error) {
@@ -43,7 +45,7 @@ func (r *Runtime) newBerth(of release) (_ *berth, err error) {
 	if err = both.Wait(); err == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), restoreTimeout)
 		defer cancel()
-		b.spare, err = driver.Prepare(ctx, vmm.Site{UID: uid, Net: b.slot.Namespace(), Dir: b.disk.Dir}, of.version, true)
+		b.spare, err = driver.Prepare(ctx, vmm.Site{UID: b.uid, Net: b.slot.Namespace(), Dir: b.disk.Dir}, of.version, true)
 	}
 	if err != nil {
 		b.discard()

@@ -1,16 +1,18 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"agentenv/envd/api"
+	"agentenv/internal/failpoint"
 	"agentenv/internal/ident"
 	"agentenv/internal/stage"
 	"agentenv/snapshot"
+	"agentenv/storage"
 	"agentenv/vmm"
 )
 
@@ -64,7 +66,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	}
 	defer release()
 	clock.Lap("queue")
-	if err := m.disk.Prepare(); err != nil {
+	if err := cmp.Or(failpoint.CaptureReserved.Check(), m.disk.Prepare()); err != nil {
 		return nil, err
 	}
 	clock.Lap("writeback")
@@ -73,6 +75,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	if err != nil {
 		return nil, errors.Join(err, m.Thaw())
 	}
+	failpoint.CaptureCut.Pass()
 	if after == CarryOn {
 		err = m.Thaw()
 		clock.Lap(stage.VMM)
@@ -85,6 +88,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	}
 	snap, stageErr := m.rt.snapshots.AddTimed(next, state, snapshot.Timing{Lull: lull, Last: after == StayFrozen})
 	clock.Lap("manifest")
+	failpoint.CaptureStaged.Pass()
 	m.latest.Release()
 	m.latest, m.current = snap, snap.Manifest
 	if stageErr != nil && after == StayFrozen {
@@ -101,30 +105,27 @@ func (m *Machine) freezeAndCut(clock *stage.Clock) (next snapshot.Manifest, stat
 	ctx, cancel := context.WithTimeout(context.Background(), captureTimeout)
 	defer cancel()
 	m.frozenAt = time.Now()
-	if err := m.vm.Freeze(ctx); err != nil {
+	if err := cmp.Or(m.vm.Freeze(ctx), failpoint.CaptureFrozen.Check()); err != nil {
 		return next, nil, err
 	}
 	diff, err := m.vm.Save(ctx)
-	if err != nil {
+	if err := cmp.Or(err, failpoint.CaptureSaved.Check()); err != nil {
 		return next, nil, err
 	}
 	clock.Lap(stage.VMM)
 	defer clock.Lap("cut")
-	id := ident.New()
-	memoryLayer, diskLayer := id+".memory", id+".disk"
-	diskChanged, err := m.disk.Capture(diff.Path, memoryLayer, diskLayer)
-	if err != nil {
-		return next, nil, err
-	}
-
 	next = m.current
-	next.ID, next.Parent, next.CreatedAt, next.VMMVersion = id, m.current.ID, time.Now().UTC(), diff.Version
+	next.ID, next.Parent, next.CreatedAt, next.VMMVersion = ident.New(), m.current.ID, time.Now().UTC(), diff.Version
 	if diff.Base == vmm.SinceStart {
 		next.Memory = m.startMemory
 	}
-	next.Memory = append(slices.Clip(next.Memory), memoryLayer)
-	if diskChanged {
-		next.Disk = append(slices.Clip(next.Disk), diskLayer)
+	args := storage.CaptureArgs{Diff: diff.Path, MemoryLayer: next.ID + ".memory", DiskLayer: next.ID + ".disk"}
+	diskChanged, err := m.stageOver(next, args)
+	if err != nil {
+		return next, nil, err
+	}
+	if next.Memory = laid(next.Memory, args.MemoryLayer); diskChanged {
+		next.Disk = laid(next.Disk, args.DiskLayer)
 	}
 	return next, diff.State, nil
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"time"
 
 	"agentenv/envd/api"
@@ -49,7 +48,7 @@ func (m *Machine) Cut(ctx context.Context, after After) (_ *snapshot.Snapshot, e
 		}
 	}
 	name := ident.New() + ".disk"
-	changed, err := m.disk.Cut(name)
+	changed, err := m.stageOver(m.current, storage.CaptureArgs{DiskLayer: name})
 	if err != nil || after == CarryOn {
 		m.thawFS()
 	}
@@ -57,7 +56,7 @@ func (m *Machine) Cut(ctx context.Context, after After) (_ *snapshot.Snapshot, e
 		return nil, err
 	}
 	if changed {
-		m.current.Disk = append(slices.Clip(m.current.Disk), name)
+		m.current.Disk = laid(m.current.Disk, name)
 	}
 	cut := m.rt.snapshots.Borrow(m.current.DiskAlone())
 	m.cut.Release()

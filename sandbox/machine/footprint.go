@@ -73,7 +73,7 @@ func (m *Machine) LetGo() {
 	m.strain.held = false
 }
 
-// End kills the VMM for its memory. From then on, Explain gives cause for whatever fails.
+// End kills the VMM, and frees its memory at once. From then on, Explain gives cause for whatever fails.
 func (m *Machine) End(cause error) {
 	m.strain.set(func() { m.strain.ended = cause })
 	fd, err := unix.PidfdOpen(m.PID(), 0)

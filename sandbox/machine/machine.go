@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"sync"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"agentenv/ebpf"
+	"agentenv/internal/failpoint"
 	"agentenv/internal/stage"
 	"agentenv/internal/undo"
 	"agentenv/snapshot"
@@ -38,6 +40,7 @@ type Machine struct {
 	current snapshot.Manifest  // what the next capture is laid over
 	latest  *snapshot.Snapshot // holds current's layers, once there has been a capture
 	cut     *snapshot.Snapshot // holds the disk's, if it has since been cut alone
+	noted   *snapshot.Snapshot // holds those of its latest note
 	undo    undo.Stack
 
 	frozenFS  *Conn // the guest's filesystem is frozen until this is closed
@@ -52,15 +55,12 @@ type Machine struct {
 func (m *Machine) start(b *berth, keepCached bool, clock *stage.Clock, launch func(vmm.Spec) (vmm.VM, error)) (err error) {
 	defer m.undo.OnError(&err)
 	m.id, m.slot, m.disk = b.id, b.slot, b.disk
-	// The network is slow to go, and goes last: layers that compaction has replaced
-	// should be deleted before the next are written.
-	m.undo.Push(m.slot.Close)
-	for _, origin := range m.origins { // the caller has held them so far
-		m.undo.Do(origin.Hold().Release)
-	}
-	m.undo.Push(m.disk.Close)
+	m.own()
 	args := m.rt.attachArgs(m.current, m.popularDisk, keepCached)
-	if err := m.disk.Attach(args); err != nil {
+	if args.Note, err = m.birthNote(b); err == nil {
+		err = cmp.Or(m.disk.Attach(args), failpoint.RestoreAttached.Check())
+	}
+	if err != nil {
 		b.spare.Discard()
 		return err
 	}
@@ -79,18 +79,41 @@ func (m *Machine) start(b *berth, keepCached bool, clock *stage.Clock, launch fu
 		clock.LapAt("jail", at.Loading)
 	}
 	clock.Lap(stage.VMM)
-	m.undo.Push(func() error {
-		m.vm.Kill()
-		err := m.disk.Abort() // a VMM that is waiting for its disk cannot die
-		<-m.vm.Done()
-		return err
-	})
-	if err := m.slot.Ready(); err != nil {
+	m.ownVMM()
+	if err := cmp.Or(m.slot.Ready(), failpoint.RestoreLoaded.Check()); err != nil {
 		return err
 	}
 	clock.Lap("network")
 	m.rt.machines.add(1)
 	return nil
+}
+
+// own has teardown give back the machine's network, its origins and its disk.
+func (m *Machine) own() {
+	// The network is slow to go, and goes last: layers that compaction has replaced
+	// should be deleted before the next are written.
+	m.undo.Push(func() error {
+		if m.slot == nil {
+			return nil
+		}
+		return m.slot.Close()
+	})
+	for _, origin := range m.origins { // the caller has held them so far
+		m.undo.Do(origin.Hold().Release)
+	}
+	m.undo.Push(m.disk.Close)
+}
+
+// ownVMM has teardown, or the death of the storage process, end the VMM.
+func (m *Machine) ownVMM() {
+	unwatch := m.disk.WhenLost(func() { m.End(storage.ErrDied) })
+	m.undo.Push(func() error {
+		unwatch()
+		m.vm.Kill()
+		err := m.disk.Abort() // a VMM that is waiting for its disk cannot die
+		<-m.vm.Done()
+		return err
+	})
 }
 
 func (r *Runtime) attachArgs(from snapshot.Manifest, popularDisk, keepCached bool) storage.AttachArgs {
@@ -124,9 +147,13 @@ func (m *Machine) Stop() {
 			}
 			m.latest.Release()
 			m.cut.Release()
+			m.noted.Release()
 		})
 	})
 }
+
+// ID is what a later server adopts the machine by.
+func (m *Machine) ID() string { return m.id }
 
 // Done is closed when the VMM has exited, by Stop or not.
 func (m *Machine) Done() <-chan struct{} { return m.vm.Done() }
@@ -154,6 +181,9 @@ func (m *Machine) WhileAlive(ctx context.Context) (context.Context, context.Canc
 func (m *Machine) Explain(err error) error {
 	if cause := m.Ended(); cause != nil {
 		return cause
+	}
+	if m.disk.Lost() {
+		return storage.ErrDied
 	}
 	return m.vm.Explain(err)
 }

@@ -52,6 +52,7 @@ type Runtime struct {
 	blanks    blanks
 	gate      Gate
 	inUse     roster
+	legacies  sync.Map // an earlier server's machines by id, until they are adopted
 
 	berths  *pool.Pool[release, *berth]
 	warm    *pool.Pool[warmKey, *Machine]
@@ -84,12 +85,17 @@ func New(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, p
 // Settle returns once nothing is being torn down or made ahead of need.
 func (r *Runtime) Settle() { r.work.wait() }
 
-// Close empties the pools, and returns once every machine has been stopped and has given back all it had.
-func (r *Runtime) Close() {
+// ClosePools empties the pools for good.
+func (r *Runtime) ClosePools() {
 	r.closing()
 	r.warm.Close()
 	r.berths.Close()
 	r.work.wait()
+}
+
+// Close is ClosePools, and returns once every machine has been stopped and has given back all it had.
+func (r *Runtime) Close() {
+	r.ClosePools()
 	r.machines.wait()
 	r.work.wait()
 }

@@ -232,28 +232,8 @@ func TestLostSandboxesSayWhy(t *testing.T) {
 	rescued.recall("paused")
 	b.kill()
 
-	// The next server clears away what a crashed one was running.
-	s.crash()
+	s.halt()
 	s.start()
 	refused(t, s.try("GET", rescued.Path(), nil), 410, "went down while it was running")
 	rescued.kill()
-}
-
-func TestStorageDeath(t *testing.T) {
-	slowInLab(t)
-	s := newServer(t)
-	paused, running := s.create(nil), s.create(nil)
-	paused.remember("kept", 4)
-	mend := s.breakDir("repo/tmp")
-	paused.pause()
-	must(t, syscall.Kill(s.storagePID(), syscall.SIGKILL))
-	if err := s.signal(0); err == nil {
-		t.Fatal("the server ended as if nothing were wrong")
-	}
-	mend()
-	s.start()
-	running.awaitStatus(410)
-	running.kill()
-	paused.resume()
-	paused.recall("kept")
 }

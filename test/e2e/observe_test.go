@@ -93,8 +93,9 @@ func TestObserving(t *testing.T) {
 	equal(t, detail.Network["maskRequestHost"], "app:${PORT}")
 	equal[any](t, detail.Network["httpsPorts"], []any{8443.0, 443.0})
 
-	// No retry after a crash makes a second sandbox.
-	s.crash()
+	// No retry after a power cut makes a second sandbox.
+	parent.awaitDurable()
+	s.halt()
 	s.start()
 	equal(t, s.postOnce("create", "/v2/sandboxes", create), created)
 	s.wantError(409, "different request", "POST", "/v2/sandboxes", `{"templateID":"base"}`, "X-API-Key", s.Key, "Idempotency-Key", "create")
@@ -106,7 +107,7 @@ func TestObserving(t *testing.T) {
 	var failures struct{ Logs []struct{ Fields object } }
 	s.call("GET", "/v2"+child.Path()+"/logs?level=error", nil, &failures)
 	equal(t, len(failures.Logs), 1)
-	equal(t, failures.Logs[0].Fields["cause"], "the server or its host went down while it was running")
+	equal(t, failures.Logs[0].Fields["cause"], "its host or the node's storage process went down while it was running")
 	parent.resume()
 	equal(t, parent.history(), "server restarted, resumed")
 	equal(t, ranNeedle(parent), true) // from the guest itself

@@ -117,13 +117,13 @@ func TestRollbackFromAnyState(t *testing.T) {
 	fails()
 	b.recall("saved", "later")
 
-	// A crash offers no pause of the abandoned timeline, and a rollback revives what it lost.
+	// A power cut offers no pause of the abandoned timeline, and a rollback revives what it lost.
 	b.pause()
 	b.awaitDurable()
 	b.rollback(saved)
 	equal(t, left() > lifetime*time.Second/2, true)
 	b.recall("saved")
-	s.crash()
+	s.halt()
 	s.start()
 	err := s.try("GET", b.Path(), nil)
 	refused(t, err, 410, "went down while it was running")

@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -17,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/internal/e2b"
+	"agentenv/internal/failpoint"
 	"agentenv/internal/isolate"
 	"agentenv/internal/testenv"
 )
@@ -141,7 +141,7 @@ func (s *server) command(args ...string) *exec.Cmd {
 	cmd.Env = append(cleanEnv(), "AENV_HOME="+s.home, "AENV_GUEST_DIR="+testenv.GuestDir(s.t), "AENV_DNS="+resolverAddr)
 	// Guests that no test asked for would double its time. The other pool is in use, and empties soon.
 	if slices.Contains(args, "serve") {
-		cmd.Env = append(cmd.Env, "AENV_POOL_WARM=0", "AENV_POOL_IDLE=400ms")
+		cmd.Env = append(cmd.Env, "AENV_POOL_WARM=0", "AENV_POOL_IDLE=400ms", failpoint.Variable+"="+s.path("failpoints"))
 	}
 	if testenv.InLab() {
 		cmd.Env = append(cmd.Env, "AENV_BASE_CPUS=1", "AENV_BASE_MEMORY_MB=512")
@@ -161,12 +161,12 @@ func cleanEnv() []string {
 
 var servingLine = regexp.MustCompile(`msg=serving url=(\S+)`)
 
-func (s *server) start() {
+// launch is start without the wait.
+func (s *server) launch() {
 	s.t.Helper()
 	log, err := os.OpenFile(s.path("server.log"), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
 	must(s.t, err)
 	defer log.Close()
-	earlier := len(s.read("server.log"))
 	listen := "127.0.0.1:0"
 	if s.Client != nil {
 		listen = strings.TrimPrefix(s.URL, "http://")
@@ -176,10 +176,15 @@ func (s *server) start() {
 	must(s.t, cmd.Start())
 	go func() { exited <- cmd.Wait() }()
 	s.cmd, s.exited = cmd, exited
+}
 
+func (s *server) start() {
+	s.t.Helper()
+	earlier := len(s.read("server.log"))
+	s.launch()
 	var said string
 	eventually(s.t, func() error {
-		if said = s.read("server.log")[earlier:]; !servingLine.MatchString(said) && len(exited) == 0 {
+		if said = s.read("server.log")[earlier:]; !servingLine.MatchString(said) && len(s.exited) == 0 {
 			return fmt.Errorf("the server has not started:\n%s", said)
 		}
 		return nil
@@ -213,7 +218,7 @@ func (s *server) restart() {
 
 // crash kills the API daemon alone.
 func (s *server) crash() {
-	if err := s.signal(syscall.SIGKILL); !errors.As(err, new(*exec.ExitError)) {
+	if err := s.signal(syscall.SIGKILL); err == nil || err.Error() != "signal: killed" {
 		s.t.Fatalf("the killed server ended with %v", err)
 	}
 }

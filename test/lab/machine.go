@@ -54,6 +54,15 @@ func boot(opts options, assets guest.Assets) (_ *machine, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("make the scratch disk: %w", err)
 	}
+	disks := []*os.File{scratch}
+	if opts.disk != "" {
+		kept, err := os.OpenFile(opts.disk, os.O_RDWR, 0)
+		if err != nil {
+			return nil, err
+		}
+		m.handed.Push(kept.Close)
+		disks = append(disks, kept)
+	}
 	if err := confine(); err != nil {
 		return nil, fmt.Errorf("make a read-only view of the host (this needs root): %w", err)
 	}
@@ -61,7 +70,7 @@ func boot(opts options, assets guest.Assets) (_ *machine, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("start virtiofsd: %w", err)
 	}
-	if err := m.startQEMU(opts, assets.Kernel, initramfs, scratch, share); err != nil {
+	if err := m.startQEMU(opts, assets.Kernel, initramfs, share, disks); err != nil {
 		return nil, fmt.Errorf("start QEMU: %w", err)
 	}
 	return m, nil
@@ -142,7 +151,7 @@ func (m *machine) pendingConnection() (listener, client *os.File, err error) {
 	return files[0], files[1], errors.Join(unix.Bind(fds[0], addr), unix.Listen(fds[0], 1), unix.Connect(fds[1], addr))
 }
 
-func (m *machine) startQEMU(opts options, kernel string, initramfs, scratch, share *os.File) error {
+func (m *machine) startQEMU(opts options, kernel string, initramfs, share *os.File, disks []*os.File) error {
 	path, err := findProgram("qemu-system-x86", "qemu-system-x86_64")
 	if err != nil {
 		return err
@@ -154,11 +163,13 @@ func (m *machine) startQEMU(opts options, kernel string, initramfs, scratch, sha
 		"-cpu", cpuModel, "-smp", strconv.Itoa(opts.cpus), "-m", strconv.Itoa(opts.memory),
 		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,share=on,size=%dM", opts.memory),
 		"-kernel", kernel, "-initrd", fdPath(inherit(cmd, initramfs)), "-append", kernelArgs(),
-		"-drive", "if=virtio,format=raw,cache=unsafe,discard=unmap,file.locking=off,file="+fdPath(inherit(cmd, scratch)),
 		"-chardev", fmt.Sprint("socket,id=share,fd=", inherit(cmd, share)),
 		"-device", "vhost-user-fs-pci,chardev=share,tag="+wire.HostTag,
 		"-device", "virtio-serial-pci,max_ports=3",
 	)
+	for _, disk := range disks {
+		cmd.Args = append(cmd.Args, "-drive", "if=virtio,format=raw,cache=unsafe,discard=unmap,file.locking=off,file="+fdPath(inherit(cmd, disk)))
+	}
 	if m.control, err = m.addPort(cmd, wire.ControlPort); err != nil {
 		return err
 	}

@@ -1,6 +1,6 @@
 // Command lab runs a command where KVM and ublk work, on a host that has neither:
 //
-//	lab [-cpus N] [-memory MiB] [-timeout D] [-emulate] [COMMAND ARGS...]
+//	lab [-cpus N] [-memory MiB] [-timeout D] [-emulate] [-disk FILE] [COMMAND ARGS...]
 //	go test -exec /path/to/lab ./ublk
 //
 // The command runs as root in an emulated machine with AMD's virtualization
@@ -45,6 +45,7 @@ type options struct {
 	cpus, memory int
 	timeout      time.Duration
 	emulate      bool
+	disk         string
 }
 
 func main() {
@@ -69,7 +70,7 @@ func run(args []string) (int, error) {
 	if err != nil {
 		return statusNotFound, err
 	}
-	if !opts.emulate && hostSuffices() {
+	if !opts.emulate && opts.disk == "" && hostSuffices() {
 		return statusFailed, syscall.Exec(job.Path, job.Args, job.Env)
 	}
 	if len(args) == 0 {
@@ -84,6 +85,7 @@ func parseFlags(args []string) (opts options, command []string, err error) {
 	flags.IntVar(&opts.memory, "memory", 6144, "memory in `MiB`, taken from the host only as it is used")
 	flags.DurationVar(&opts.timeout, "timeout", time.Hour, "fail after this long; 0 or a terminal's shell has no limit")
 	flags.BoolVar(&opts.emulate, "emulate", false, "use the machine even if the host has KVM and ublk")
+	flags.StringVar(&opts.disk, "disk", "", "`file` to give the machine as /dev/vdb, which keeps what is written to it")
 	flags.Usage = func() {
 		fmt.Fprintln(flags.Output(), "usage: lab [flags] [COMMAND ARGS...]")
 		flags.PrintDefaults()
