@@ -44,7 +44,8 @@ func topOf(layers []string) string {
 }
 
 func (r *Runtime) openPools(limits Pools) {
-	makers, roomy := max(1, runtime.NumCPU()/4), func() bool { return r.gate.Roomy() }
+	// While starts wait for a processor, as a large fork's do, restocking would only make them later.
+	makers, roomy := max(1, runtime.NumCPU()/4), func() bool { return r.queued.Load() == 0 && r.gate.Roomy() }
 	r.idle = limits.Idle
 	r.open, r.closing = context.WithCancel(context.Background())
 	r.berths = pool.New[release](pool.Config[*berth]{

@@ -63,6 +63,7 @@ type Runtime struct {
 
 	nextUID  atomic.Uint32
 	starting chan struct{} // bounds starts, so that a burst does not make every one of them late
+	queued   atomic.Int64  // starts that wait for it
 	machines work
 }
 
@@ -216,6 +217,8 @@ func (r *Runtime) awaitTurn(ctx context.Context, shape vmm.Shape) (done func(), 
 	if err != nil {
 		return nil, err
 	}
+	r.queued.Add(1)
+	defer r.queued.Add(-1)
 	select {
 	case r.starting <- struct{}{}:
 	case <-ctx.Done():
