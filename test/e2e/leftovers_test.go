@@ -32,7 +32,21 @@ func (i inventory) differs(want inventory) error {
 	if reflect.DeepEqual(i, want) {
 		return nil
 	}
-	return fmt.Errorf("something is left over:\n got %+v\nwant %+v", i, want)
+	return fmt.Errorf("left over: %q; missing: %q", i.without(want), want.without(i))
+}
+
+func (i inventory) items() []string {
+	return slices.Concat(i.processes, i.host, i.handles, i.pins, i.repo, i.working)
+}
+
+func (i inventory) without(other inventory) []string {
+	items := i.items()
+	for _, item := range other.items() {
+		if at := slices.Index(items, item); at >= 0 {
+			items = slices.Delete(items, at, at+1)
+		}
+	}
+	return items
 }
 
 func isSandboxLink(item string) bool {
