@@ -213,6 +213,7 @@ func TestModel(t *testing.T) {
 	must(t, context.Cause(ctx))
 	f.restart()
 	must(t, m.verifyAll(ctx))
+	s.lapseCondemnedLists()
 
 	t.Logf("%d operations in %v: %s", total, time.Since(began).Round(time.Second), tally(ops))
 	t.Logf("%d kills of the daemon; faults: %s", f.kills, tally(f.done))
@@ -223,6 +224,14 @@ func TestModel(t *testing.T) {
 				t.Errorf("%s never acted", fault)
 			}
 		}
+	}
+}
+
+// lapseCondemnedLists does what a day would. A collector that is killed leaves its list, since its deletions may yet arrive.
+func (s *server) lapseCondemnedLists() {
+	lists, _ := filepath.Glob(s.path("repo/collectors/*.*.*"))
+	for _, list := range lists {
+		_ = os.Chtimes(list, time.Time{}, time.Now().Add(-25*time.Hour)) // a live collector's may have gone
 	}
 }
 
