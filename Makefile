@@ -2,6 +2,7 @@
 # make build      write bin/
 # make test       lint, then test every feature once
 # make test-full  the same, with the slow cases
+# make soak       thousands of random operations, with crashes, against a model
 # make lab        only the tests that need KVM and ublk
 #
 # ARGS are the server's settings: make run ARGS='--listen 0.0.0.0:8000'
@@ -22,7 +23,7 @@ FORMAT := pkgname
 GUEST_TESTS := ./vmm ./test/e2e
 LAB_TESTS := ./ublk/... $(GUEST_TESTS)
 
-.PHONY: build run test test-full lab lint unit e2e test-setup
+.PHONY: build run test test-full lab soak lint unit e2e test-setup
 .NOTPARALLEL:
 
 build:
@@ -84,3 +85,9 @@ endif
 
 lab: test-setup
 	$(TEST) -p 1 -exec '$(SUDO) $(CURDIR)/bin/lab -timeout 90m' $(LAB_TESTS)
+
+SEED := 1
+SOAK = AENV_GUEST_DIR=$(CACHE)/guest go test -count=1 -timeout 6h -v -run '^TestModel$$' ./test/e2e
+soak: test-setup
+	$(SOAK) -exec '$(SUDO) env' -soak.seed $(SEED) -soak.ops 5000 -soak.kills 100
+	$(SOAK) -exec '$(SUDO) $(CURDIR)/bin/lab -timeout 6h' -soak.seed $(SEED) -soak.ops 200 -soak.kills 10

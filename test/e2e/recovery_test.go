@@ -141,3 +141,22 @@ func TestStorageDeath(t *testing.T) {
 	paused.recall("kept")
 	paused.awaitDurable()
 }
+
+func TestExpiriesDoNotQueueBehindASlowPause(t *testing.T) {
+	slow(t)
+	s := newServer(t)
+	stuck := s.create(nil)
+	vmm := awaitVMMs(t, 1)[0]
+	others := stuck.fork(6)
+	must(t, syscall.Kill(vmm.pid, syscall.SIGSTOP))
+	stuck.post("/timeout", object{"timeout": 0})
+	for _, b := range others {
+		b.post("/timeout", object{"timeout": 1})
+	}
+	for _, b := range others {
+		b.awaitState("paused")
+	}
+	equal(t, stuck.info().State, "running")
+	must(t, syscall.Kill(vmm.pid, syscall.SIGCONT))
+	stuck.awaitState("paused")
+}
