@@ -4,6 +4,7 @@
 #   tools.sh go      the Go toolchain
 #   tools.sh test    the SDKs, their runtimes, the linters, a registry and an S3 store
 #   tools.sh slow    what only the slow tests need
+#   tools.sh peers   nginx and HAProxy, for `aenv bench network`; slow includes them
 #   tools.sh lab     what the lab needs beyond `aenv setup`
 #
 # Programs come from PATH where it has the right version, then from conda-forge
@@ -122,16 +123,38 @@ install_checkers() {
   fi
 }
 
-# Installing the package would start a registry that listens on every address, so it is only unpacked.
-install_registry() {
-  if has docker-registry; then return; fi
-  local dir=$cache/docker-registry
-  say "unpacking docker-registry"
+# unpack DIR PACKAGE... puts Debian packages' files in DIR. Installing a server's
+# package would start it, listening on every address.
+unpack() {
+  local dir=$1
+  shift
+  say "unpacking $*"
   rm -rf "$dir"
   mkdir "$dir"
   "${sudo[@]}" apt-get update -qq
-  (cd "$dir" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" docker-registry && dpkg-deb -x ./*.deb . && rm ./*.deb)
-  ln -sf "$dir/usr/bin/docker-registry" "$cache/bin/"
+  (
+    cd "$dir"
+    apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$@"
+    for deb in ./*.deb; do dpkg-deb -x "$deb" . && rm "$deb"; done
+  )
+}
+
+install_registry() {
+  if has docker-registry; then return; fi
+  unpack "$cache/docker-registry" docker-registry
+  ln -sf "$cache/docker-registry/usr/bin/docker-registry" "$cache/bin/"
+}
+
+# install_peer NAME provides a proxy that `aenv bench network` measures, with the libraries that this machine lacks.
+install_peer() {
+  if has "$1"; then return; fi
+  local dir libraries
+  dir=$(realpath "$cache")/$1
+  "${sudo[@]}" apt-get update -qq
+  mapfile -t libraries < <(apt-get install -s --no-install-recommends "$1" | awk '$1 == "Inst" && $2 ~ /^lib/ { print $2 }')
+  unpack "$dir" "$1" "${libraries[@]}"
+  printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$dir/usr/lib/x86_64-linux-gnu:$dir/usr/lib" "$dir/usr/sbin/$1" >"$cache/bin/$1"
+  chmod +x "$cache/bin/$1"
 }
 
 install_seaweedfs() {
@@ -187,10 +210,15 @@ test)
 slow)
   install_harbor
   has fio || apt_install fio
+  scripts/tools.sh peers
+  ;;
+peers)
+  install_peer nginx
+  install_peer haproxy
   ;;
 lab) install_lab ;;
 *)
-  echo "usage: $0 go|test|slow|lab" >&2
+  echo "usage: $0 go|test|slow|peers|lab" >&2
   exit 2
   ;;
 esac
