@@ -36,20 +36,34 @@ func replyLength(h *fasthttp.ResponseHeader, toHead bool) int {
 	return h.ContentLength()
 }
 
+// A bypass moves up to n bytes past both buffers, which are empty. It ends in io.EOF if the sender does.
+type bypass func(n int64) (moved int64, err error)
+
 // copyBody copies one body and no more. What has been written is flushed
 // whenever the next read could block, and at the end.
-func copyBody(w *bufio.Writer, r *bufio.Reader, length int) (err error) {
+func copyBody(w *bufio.Writer, r *bufio.Reader, length int) error {
+	return copyBodyBy(nil, w, r, length)
+}
+
+// copyBodyBy is copyBody with a way, unless it is nil, for what would not fit r.
+func copyBodyBy(way bypass, w *bufio.Writer, r *bufio.Reader, length int) (err error) {
 	switch length {
 	case chunked:
-		err = copyChunks(w, r)
+		err = copyChunks(way, w, r)
 	case untilClose:
-		if err = copyN(w, r, math.MaxInt64); errors.Is(err, io.EOF) {
+		if err = copyN(way, w, r, math.MaxInt64); errors.Is(err, io.EOF) {
 			err = nil
 		}
 	default:
-		err = copyN(w, r, int64(length))
+		err = copyN(way, w, r, int64(length))
 	}
 	return errors.Join(err, w.Flush())
+}
+
+// buffered is what r can give without a read.
+func buffered(r *bufio.Reader) []byte {
+	data, _ := r.Peek(r.Buffered()) // it is there
+	return data
 }
 
 // await returns once r has something to give.
@@ -64,8 +78,17 @@ func await(w *bufio.Writer, r *bufio.Reader) error {
 	return err
 }
 
-func copyN(w *bufio.Writer, r *bufio.Reader, n int64) error {
+func copyN(way bypass, w *bufio.Writer, r *bufio.Reader, n int64) error {
 	for n > 0 {
+		if way != nil && n > bufferSize && r.Buffered() == 0 {
+			if err := w.Flush(); err != nil {
+				return err
+			}
+			moved, err := way(n)
+			if n -= moved; err != nil || n == 0 {
+				return err
+			}
+		}
 		if err := await(w, r); err != nil {
 			return err
 		}
@@ -81,17 +104,17 @@ func copyN(w *bufio.Writer, r *bufio.Reader, n int64) error {
 
 // copyChunks writes each chunk's framing afresh, so that the receiver cannot
 // find the body's end anywhere but where it was found here.
-func copyChunks(w *bufio.Writer, r *bufio.Reader) error {
+func copyChunks(way bypass, w *bufio.Writer, r *bufio.Reader) error {
 	for {
 		size, err := readChunkSize(w, r)
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(w, "%x\r\n", size)
+		_, _ = w.Write(append(strconv.AppendInt(w.AvailableBuffer(), size, 16), "\r\n"...)) // the flush reports a failure
 		if size == 0 {
 			return copyTrailers(w, r)
 		}
-		if err := copyN(w, r, size); err != nil {
+		if err := copyN(way, w, r, size); err != nil {
 			return err
 		}
 		if err := readChunkEnd(w, r); err != nil {
@@ -137,7 +160,7 @@ func copyTrailers(w *bufio.Writer, r *bufio.Reader) error {
 }
 
 func readLine(w *bufio.Writer, r *bufio.Reader) ([]byte, error) {
-	if pending, _ := r.Peek(r.Buffered()); bytes.IndexByte(pending, '\n') < 0 {
+	if bytes.IndexByte(buffered(r), '\n') < 0 {
 		if err := w.Flush(); err != nil {
 			return nil, err
 		}

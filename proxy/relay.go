@@ -2,12 +2,12 @@ package proxy
 
 import (
 	"bufio"
+	"bytes"
 	"errors"
 	"io"
+	"math"
 	"os"
 	"sync"
-	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/valyala/fasthttp"
@@ -16,25 +16,37 @@ import (
 	"agentenv/envd/api"
 )
 
-// maxInterim bounds the 1xx replies that a guest may send before its answer.
-const maxInterim = 16
+const (
+	// maxInterim bounds the 1xx replies that a guest may send before its answer.
+	maxInterim = 16
+	// maxInline is the most of a request that is written before its reply is
+	// awaited. A socket takes that much, whether or not the guest reads.
+	maxInline = 8 << 10
+)
 
 var readers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, bufferSize) }}
 
 // exchange is one request to a guest and its reply.
 type exchange struct {
 	*client
+	server  *Server
+	to      destination
 	guest   *guest
 	replies *bufio.Reader
 	toGuest tolerant
-
-	// settled is set by whoever comes first: the end of the reply, after which the
-	// guest's connection may be another request's, or the client's departure.
-	settled  atomic.Bool
-	switched chan bool     // whether the reply has made the connection a tunnel
-	sent     chan error    // the end of the request's body
-	watched  chan struct{} // closed when the request's goroutine has let go of the client
+	sent    chan error // gives the end of the request's body; nil once that has gone well
+	watch   watch
+	gate    gate
 }
+
+// outcome is what an exchange leaves the client's connection fit for.
+type outcome int
+
+const (
+	closing outcome = iota
+	nextRequest
+	sameRequest // the guest had hung up on an idle connection
+)
 
 func (s *Server) serveGuest(c *client, to destination) bool {
 	head := &c.ctx.Request.Header
@@ -42,107 +54,219 @@ func (s *Server) serveGuest(c *client, to destination) bool {
 	if refused != nil {
 		return c.decline(refused)
 	}
-	x := &exchange{
-		client: c, guest: guest, replies: readers.Get().(*bufio.Reader), toGuest: tolerant{w: guest},
-		sent: make(chan error, 1), switched: make(chan bool, 1), watched: make(chan struct{}),
-	}
-	x.replies.Reset(guest)
-	c.within(0)
-	go x.sendRequest(guestHead(head, s.apiKey, guest.mask), requestLength(head), head.ConnectionUpgrade())
-
-	more := x.relayReply(to)
-	x.replies.Reset(nil)
-	readers.Put(x.replies)
-	if more {
-		c.expectNext()
-	} else {
+	c.requestHead = guestHead(c.requestHead[:0], head, s.apiKey, guest.mask)
+	for {
+		x := &exchange{client: c, server: s, to: to, guest: guest, toGuest: tolerant{w: guest.socket}}
+		switch x.run() {
+		case nextRequest:
+			c.expectNext()
+			return true
+		case sameRequest:
+			if guest.dial(to.port) == nil {
+				continue
+			}
+			x.cutShort()
+		}
 		c.conn.Close()
+		return false
 	}
-	<-x.watched
-	return more
 }
 
-// sendRequest passes the request on, and then watches for the client to leave.
-// The first byte of the next request ends the watch, and stays in the buffer.
-func (x *exchange) sendRequest(head []byte, length int, upgrade bool) {
-	defer close(x.watched)
-	w := bufio.NewWriter(&x.toGuest)
-	_, _ = w.Write(head) // copyBody's flush would report it
-	err := copyBody(w, x.r, length)
-	x.sent <- err
-	if err == nil && (!upgrade || !<-x.switched) { // what follows an upgrade is the tunnel's, even its end
-		_, err = x.r.Peek(1)
+// run disposes of the guest's connection.
+func (x *exchange) run() (result outcome) {
+	x.replies = readers.Get().(*bufio.Reader)
+	x.replies.Reset(x.guest.socket)
+	x.sendRequest()
+	reusable := false
+	if _, err := x.replies.Peek(1); err == nil {
+		result, reusable = x.relayReply()
+	} else if x.mayRepeat() {
+		result = sameRequest
+	} else {
+		x.explain(err)
 	}
-	if err != nil && x.settled.CompareAndSwap(false, true) {
+	if !reusable {
+		x.guest.Close() // first, since the request may be stuck in a write to it
+	}
+	if x.stopWatching() {
+		if result == sameRequest {
+			x.cutShort()
+		}
+		result = closing
+	}
+	if reusable && result == nextRequest {
+		x.guest.recycle()
+	} else if reusable {
 		x.guest.Close()
 	}
+	x.releaseReplies()
+	return result
 }
 
-// relayReply passes the reply on and disposes of the guest's connection. It
-// reports whether the client's can carry another request.
-func (x *exchange) relayReply(to destination) bool {
-	reusable := false
-	defer func() {
-		if x.settled.CompareAndSwap(false, true) && reusable {
-			x.guest.recycle()
-		} else {
-			x.guest.Close()
+func (x *exchange) releaseReplies() {
+	if x.replies != nil {
+		x.replies.Reset(nil)
+		readers.Put(x.replies)
+		x.replies = nil
+	}
+}
+
+func (x *exchange) mayRepeat() bool {
+	head := &x.ctx.Request.Header
+	return x.guest.reused && (head.IsGet() || head.IsHead() || head.IsOptions()) && requestLength(head) == 0
+}
+
+// sendRequest passes a small request on at once, and begins to pass on any other.
+func (x *exchange) sendRequest() {
+	length := requestLength(&x.ctx.Request.Header)
+	if length >= 0 && length <= x.r.Buffered() && len(x.requestHead)+length <= maxInline {
+		_, _ = x.toGuest.Write(append(x.requestHead, buffered(x.r)[:length]...)) // it is tolerant
+		_, _ = x.r.Discard(length)                                               // it is buffered
+		x.watchSoon()
+		return
+	}
+	x.within(0)
+	sent := make(chan error, 1)
+	x.sent = sent
+	x.watchAfter(func() error {
+		w := bufio.NewWriter(&x.toGuest)
+		_, _ = w.Write(x.requestHead) // the flush would report it
+		err := copyBodyBy(x.bypassToGuest(), w, x.r, length)
+		sent <- err
+		return err
+	})
+}
+
+func (x *exchange) bypassToGuest() bypass {
+	to, from := plain(x.guest.socket), plain(x.conn)
+	if to == nil || from == nil {
+		return nil
+	}
+	return func(n int64) (moved int64, readErr error) {
+		if x.toGuest.err == nil {
+			moved, readErr, x.toGuest.err = pour(to, from, n, nil)
 		}
-	}()
+		return moved, readErr
+	}
+}
+
+func (x *exchange) bypassToClient() bypass {
+	to, from := plain(x.conn), plain(x.guest.socket)
+	if to == nil || from == nil {
+		return nil
+	}
+	return func(n int64) (int64, error) {
+		moved, readErr, writeErr := pour(to, from, n, nil)
+		return moved, errors.Join(readErr, writeErr)
+	}
+}
+
+// relayReply passes the reply on, and says whether the guest's connection can carry another request.
+func (x *exchange) relayReply() (_ outcome, reusable bool) {
 	reply := fasthttp.AcquireResponse()
 	defer fasthttp.ReleaseResponse(reply)
-	head := &reply.Header
-	err := x.relayHead(head)
-	switched := err == nil && head.StatusCode() == fasthttp.StatusSwitchingProtocols
-	x.switched <- switched
-	if err != nil {
-		x.explain(to, err)
-		return false
+	asked, head := &x.ctx.Request.Header, &reply.Header
+	if err := x.awaitAnswer(head); err != nil {
+		x.explain(err)
+		return closing, false
 	}
-	if switched {
-		if x.w.Flush() == nil && x.ctx.Request.Header.ConnectionUpgrade() && x.finishRequest() == nil {
+	if head.StatusCode() == fasthttp.StatusSwitchingProtocols {
+		if x.sendHead(x.replyHead) && asked.ConnectionUpgrade() && x.finishRequest() == nil {
 			x.tunnel()
 		}
-		return false
+		return closing, false
 	}
-	length := replyLength(head, x.ctx.Request.Header.IsHead())
-	if to.port == api.Port && length == chunked {
+	length := replyLength(head, asked.IsHead())
+	if x.suitsFastPath(head, length) {
+		if x.sendHead(lastReply(x.replyHead)) {
+			x.download(length)
+		}
+		return closing, false
+	}
+	if length < 0 || length > x.replies.Buffered() {
+		x.watchNow()
+	}
+	if x.to.port == api.Port && length == chunked {
 		x.guest.acknowledgePromptly()
 	}
-	if err := copyBody(x.w, x.replies, length); err != nil {
+	if x.relayBody(length) != nil {
 		x.cutShort()
-		return false
+		return closing, false
 	}
-	last := length == untilClose || head.ConnectionClose() || x.ctx.Request.Header.ConnectionClose()
+	last := length == untilClose || head.ConnectionClose() || asked.ConnectionClose()
 	if last {
 		_ = x.conn.CloseWrite() // it may be what ends the body; a failure ends the connection all the same
 	}
 	if x.finishRequest() != nil || last {
+		return closing, false
+	}
+	// A makeshift server sends a body where none belongs, and the next request would get it.
+	mayTrail := x.to.port != api.Port && length == 0 && head.ContentLength() != 0 && head.StatusCode() != fasthttp.StatusNoContent
+	return nextRequest, x.toGuest.err == nil && x.replies.Buffered() == 0 && !mayTrail
+}
+
+func (x *exchange) sendHead(head []byte) bool {
+	_, _ = x.w.Write(head) // the flush reports it
+	return x.w.Flush() == nil
+}
+
+func (x *exchange) relayBody(length int) error {
+	_, _ = x.w.Write(x.replyHead) // the flush reports it
+	if length >= 0 && length <= bufferSize {
+		return copyBody(x.w, x.replies, length)
+	}
+	return copyBodyBy(x.bypassToClient(), x.w, x.replies, length)
+}
+
+// suitsFastPath reports whether a reply is likely to repay making it the connection's last.
+func (x *exchange) suitsFastPath(head *fasthttp.ResponseHeader, length int) bool {
+	events := length == chunked && x.to.port != api.Port && bytes.HasPrefix(head.ContentType(), []byte("text/event-stream"))
+	if !events && length != untilClose && length < largeReply || !x.maySteer() {
 		return false
 	}
-	reusable = x.toGuest.err == nil && x.replies.Buffered() == 0
-	return true
+	if x.sent != nil && (len(x.sent) == 0 || x.finishRequest() != nil) { // the client is still talking
+		return false
+	}
+	x.stopWatching()
+	defer x.watchNow()
+	return x.r.Buffered() == 0 // or it has sent its next request already
+}
+
+// download relays a reply that nothing follows, without reading it.
+func (x *exchange) download(length int) {
+	limit := int64(length)
+	if length < 0 {
+		limit = math.MaxInt64
+	}
+	x.relayStream(limit, false)
+}
+
+// tunnel relays an upgraded connection until both directions have ended.
+func (x *exchange) tunnel() {
+	x.stopWatching()
+	x.within(0)
+	x.relayStream(math.MaxInt64, true)
 }
 
 // acknowledgePromptly stops TCP from saving its acknowledgements for the next request.
 // envd keeps a command's output until it has them, and would repeat it after a pause or a fork.
 func (g *guest) acknowledgePromptly() {
-	if conn, ok := g.socket.(syscall.Conn); ok {
-		if raw, err := conn.SyscallConn(); err == nil { // the next read reports a closed connection
-			_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) })
-		}
+	if raw, err := g.conn.SyscallConn(); err == nil { // the next read reports a closed connection
+		_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) })
 	}
 }
 
 // explain answers a request that the guest has not. Its hanging up is passed on
 // as just that, since a 502 would say that the request had not run.
-func (x *exchange) explain(to destination, replyErr error) {
+func (x *exchange) explain(replyErr error) {
 	x.guest.Close()
 	x.ctx.Response.SetConnectionClose()
-	if err := x.finishRequest(); errors.Is(err, errBadChunk) {
+	err := x.finishRequest()
+	x.stopWatching()
+	if errors.Is(err, errBadChunk) {
 		x.sendRefusal(refuse(fasthttp.StatusBadRequest, "the request's body is badly chunked"))
 	} else if errors.Is(replyErr, errNotHTTP) {
-		x.sendRefusal(to.badPort("The sandbox's port did not answer in HTTP"))
+		x.sendRefusal(x.to.badPort("The sandbox's port did not answer in HTTP"))
 	} else {
 		x.cutShort()
 	}
@@ -153,21 +277,17 @@ func (x *exchange) explain(to destination, replyErr error) {
 // whether the sandbox is gone, or Harbor attach to its command again.
 func (x *exchange) cutShort() { _ = x.conn.SetLinger(0) }
 
-// relayHead passes on interim replies, and buffers the head of the final one.
-func (x *exchange) relayHead(head *fasthttp.ResponseHeader) error {
+// awaitAnswer passes on interim replies, and leaves the head of the final one in replyHead.
+func (x *exchange) awaitAnswer(head *fasthttp.ResponseHeader) (err error) {
 	for range maxInterim {
-		raw, err := readReplyHead(x.replies, head)
-		if err != nil {
-			return err
-		}
-		if _, err := x.w.Write(raw); err != nil {
+		if x.replyHead, err = readReplyHead(x.replyHead, x.replies, head); err != nil {
 			return err
 		}
 		if status := head.StatusCode(); status >= fasthttp.StatusOK || status == fasthttp.StatusSwitchingProtocols {
 			return nil
 		}
-		if err := x.w.Flush(); err != nil {
-			return err
+		if !x.sendHead(x.replyHead) {
+			return io.ErrClosedPipe
 		}
 	}
 	return errNotHTTP
@@ -175,27 +295,20 @@ func (x *exchange) relayHead(head *fasthttp.ResponseHeader) error {
 
 // finishRequest waits for the rest of a request that was answered before its end.
 func (x *exchange) finishRequest() error {
+	if x.sent == nil {
+		return nil
+	}
 	select {
 	case err := <-x.sent:
+		if err == nil {
+			x.sent = nil
+		} else {
+			x.sent <- err // for the next to ask
+		}
 		return err
 	case <-time.After(drainTimeout):
 		return os.ErrDeadlineExceeded
 	}
-}
-
-// tunnel relays an upgraded connection until both directions have ended.
-func (x *exchange) tunnel() {
-	<-x.watched
-	relay := func(to socket, from *bufio.Reader) {
-		if copyBody(bufio.NewWriter(to), from, untilClose) != nil || to.CloseWrite() != nil {
-			x.guest.Close()
-			x.conn.Close()
-		}
-	}
-	var up sync.WaitGroup
-	up.Go(func() { relay(x.guest, x.r) })
-	relay(x.conn, x.replies)
-	up.Wait()
 }
 
 // tolerant swallows what follows a failed write. A guest may answer and hang up

@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto/subtle"
 	"errors"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -43,13 +42,20 @@ type destination struct {
 	port      uint16
 }
 
-var sandboxHost = regexp.MustCompile(`^([0-9]+)-([a-zA-Z0-9]+)\.`)
+// splitHost takes apart a host name that begins with PORT-ID and a dot.
+func splitHost(host []byte) (id, port []byte, ok bool) {
+	label, _, dotted := bytes.Cut(host, []byte("."))
+	port, id, _ = bytes.Cut(label, []byte("-"))
+	notDigit := func(r rune) bool { return r < '0' || r > '9' }
+	notAlphanumeric := func(r rune) bool { return notDigit(r) && (r|0x20 < 'a' || r|0x20 > 'z') }
+	return id, port, dotted && len(id) > 0 && len(port) > 0 && !bytes.ContainsFunc(port, notDigit) && !bytes.ContainsFunc(id, notAlphanumeric)
+}
 
 // route goes by host name, then by headers, and last by a signed URL's signature.
 func (s *Server) route(h *fasthttp.RequestHeader) (destination, *refusal) {
-	id, port := h.Peek(headerSandboxID), h.Peek(headerSandboxPort)
-	if match := sandboxHost.FindSubmatch(h.Host()); match != nil {
-		id, port = bytes.ToLower(match[2]), match[1]
+	id, port, named := splitHost(h.Host())
+	if !named {
+		id, port = h.Peek(headerSandboxID), h.Peek(headerSandboxPort)
 	}
 	if len(id) == 0 {
 		if url, ok := parseSignedURL(h); ok && !isPreflight(h) {
@@ -63,6 +69,9 @@ func (s *Server) route(h *fasthttp.RequestHeader) (destination, *refusal) {
 	}
 	if number == api.Port && isPreflight(h) { // answered here, so that a page may go on to hear that the sandbox is gone
 		return destination{}, nil
+	}
+	if named {
+		return destination{strings.ToLower(string(id)), uint16(number)}, nil
 	}
 	return destination{string(id), uint16(number)}, nil
 }
@@ -143,9 +152,14 @@ func (s *Server) connect(h *fasthttp.RequestHeader, to destination) (*guest, *re
 		if err != nil {
 			break
 		}
-		var conn *machine.Conn
-		if conn, err = dial(vm, to.port, !info.HideLoopback); err == nil {
-			return to.prepare(conn, info.Options, string(h.Host()))
+		g := &guest{vm: vm, tryLoopback: !info.HideLoopback}
+		if g.conn = vm.Reuse(to.port); g.conn != nil {
+			g.socket, g.reused = g.conn, true
+		} else {
+			err = g.dial(to.port)
+		}
+		if err == nil {
+			return g, g.prepare(to, &info.Options, h.Host())
 		}
 		if !errors.Is(err, machine.ErrStopped) {
 			return nil, to.badPort(portNotOpen)
@@ -154,34 +168,50 @@ func (s *Server) connect(h *fasthttp.RequestHeader, to destination) (*guest, *re
 	return nil, to.absent(err)
 }
 
-func dial(vm *machine.Machine, port uint16, tryLoopback bool) (*machine.Conn, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
-	defer cancel()
-	conn, err := vm.Dial(ctx, port)
-	if tryLoopback && errors.Is(err, syscall.ECONNREFUSED) {
-		return vm.DialLoopback(ctx, port)
-	}
-	return conn, err
-}
-
 // guest is a connection to a guest's port, for one request.
 type guest struct {
-	socket
-	recycle func()
-	mask    string // the Host to send in place of the client's, if any
+	socket // conn, or TLS over it
+	conn   *machine.Conn
+	reused bool // conn has carried a request before
+
+	vm          *machine.Machine
+	tryLoopback bool
+	mask        string // the Host to send in place of the client's, if any
+}
+
+func (g *guest) dial(port uint16) (err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
+	defer cancel()
+	g.conn, err = g.vm.Dial(ctx, port)
+	if g.tryLoopback && errors.Is(err, syscall.ECONNREFUSED) {
+		g.conn, err = g.vm.DialLoopback(ctx, port)
+	}
+	g.socket, g.reused = g.conn, false
+	return err
 }
 
 // prepare applies a sandbox's options for its ports, none of which is for envd's.
-func (to destination) prepare(conn *machine.Conn, options sandbox.Options, host string) (_ *guest, refused *refusal) {
-	g := &guest{socket: conn, recycle: conn.Recycle}
+func (g *guest) prepare(to destination, options *sandbox.Options, host []byte) (refused *refusal) {
 	if to.port == api.Port {
-		return g, nil
+		return nil
 	}
-	g.mask = strings.ReplaceAll(options.MaskHost, "${PORT}", strconv.Itoa(int(to.port)))
+	if options.MaskHost != "" {
+		g.mask = strings.ReplaceAll(options.MaskHost, "${PORT}", strconv.Itoa(int(to.port)))
+	}
 	if slices.Contains(options.HTTPSPorts, to.port) {
-		g.socket, refused = to.dialTLS(conn, cmp.Or(g.mask, host))
+		g.socket, refused = to.dialTLS(g.conn, cmp.Or(g.mask, string(host)))
 	}
-	return g, refused
+	return refused
+}
+
+// recycle gives up the connection between two requests.
+func (g *guest) recycle() {
+	if plain(g.socket) == nil { // the next request would begin a handshake
+		_ = g.SetLinger(0) // it fails only if it is closed already
+		g.Close()
+		return
+	}
+	g.conn.Recycle()
 }
 
 func (to destination) badPort(message string) *refusal {

@@ -9,12 +9,16 @@
 // Invariants:
 //   - Bytes are passed on as they arrive, through buffers of a fixed size.
 //   - A reply that the guest cuts short is cut short for the client too.
-//   - A client's departure closes its connection to the guest.
+//   - A client's departure reaches the guest.
 //   - No request reaches a guest with envd's control header or the API key.
+//   - A request is sent twice only if it is a GET, HEAD or OPTIONS with no body, and only to the same VM.
+//   - A connection that is given to the fast path carries no further request.
 package proxy
 
 import (
 	"bufio"
+	"bytes"
+	"context"
 	"crypto/tls"
 	"encoding/json"
 	"errors"
@@ -29,7 +33,9 @@ import (
 	"github.com/valyala/fasthttp"
 	"golang.org/x/time/rate"
 
+	"agentenv/ebpf/steer"
 	"agentenv/sandbox"
+	"agentenv/sandbox/machine"
 )
 
 const (
@@ -43,25 +49,60 @@ const (
 	drainTimeout   = 10 * time.Second // for the rest of a body that has been answered early
 )
 
-// Server serves the port.
+// Sandboxes is what the proxy needs of a sandbox.Manager.
+type Sandboxes interface {
+	Get(id string) (sandbox.Info, error)
+	List() []sandbox.Info
+	Serving(id string) (*machine.Machine, error)
+	Wake(id string) (*machine.Machine, error)
+}
+
+// Config configures a Server.
+type Config struct {
+	Sandboxes Sandboxes
+	// API is given the requests that name no sandbox.
+	API    fasthttp.RequestHandler
+	APIKey string
+	// FastPath, if set, takes over long and large streams.
+	FastPath *steer.Steerer
+}
+
+// Server serves the port. It is a prometheus.Collector.
 type Server struct {
-	sandboxes *sandbox.Manager
+	sandboxes Sandboxes
 	api       fasthttp.RequestHandler
 	apiKey    string
+	fastPath  *steer.Steerer
 	searches  *rate.Limiter // failed searches for a signed URL's sandbox
+	counts    counts
 
+	life     context.Context // ends with Close
+	end      context.CancelFunc
 	handlers sync.WaitGroup
 	mu       sync.Mutex
 	clients  map[*client]struct{}
 	closed   bool
 }
 
-// New returns a server for sandboxes' traffic that gives other requests to api.
-func New(sandboxes *sandbox.Manager, api fasthttp.RequestHandler, apiKey string) *Server {
-	return &Server{
-		sandboxes: sandboxes, api: api, apiKey: apiKey,
+// New returns a server that has yet to Serve.
+func New(cfg Config) *Server {
+	s := &Server{
+		sandboxes: cfg.Sandboxes, api: cfg.API, apiKey: cfg.APIKey, fastPath: cfg.FastPath,
 		searches: rate.NewLimiter(20, 100), clients: map[*client]struct{}{},
 	}
+	s.life, s.end = context.WithCancel(context.Background())
+	return s
+}
+
+// Listen opens a port for Serve. It offers no Multipath TCP, which the fast path cannot carry.
+func Listen(address string) (*net.TCPListener, error) {
+	var config net.ListenConfig
+	config.SetMultipathTCP(false)
+	l, err := config.Listen(context.Background(), "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	return l.(*net.TCPListener), nil
 }
 
 // Serve accepts connections until l is closed. They speak TLS unless config is nil.
@@ -69,6 +110,8 @@ func (s *Server) Serve(l *net.TCPListener, config *tls.Config) {
 	if config != nil {
 		config = config.Clone()
 		config.NextProtos = onlyHTTP1
+	} else if s.fastPath != nil {
+		limitSegments(l)
 	}
 	for {
 		conn, err := l.AcceptTCP()
@@ -128,6 +171,7 @@ func (s *Server) Close() {
 			_ = do(c.tcp) // fails only if it is closed already
 		}
 	}
+	s.end()
 	each((*net.TCPConn).CloseRead)
 	defer time.AfterFunc(5*time.Second, func() { each((*net.TCPConn).Close) }).Stop()
 	s.handlers.Wait()
@@ -140,6 +184,10 @@ type client struct {
 	r    *bufio.Reader
 	w    *bufio.Writer
 	ctx  fasthttp.RequestCtx
+
+	requestHead, replyHead []byte    // kept for their room
+	idleFrom               time.Time // when the deadline was set, if it is idleTimeout
+	alarm                  alarm
 }
 
 // within gives reads and writes d from now, or for ever if it is zero.
@@ -148,10 +196,17 @@ func (c *client) within(d time.Duration) {
 	if d > 0 {
 		deadline = time.Now().Add(d)
 	}
+	c.idleFrom = time.Time{}
 	_ = c.conn.SetDeadline(deadline) // the next read or write reports a closed connection
 }
 
-func (c *client) expectNext() { c.within(idleTimeout) }
+// expectNext leaves a recent deadline as it is, since quick requests never change it.
+func (c *client) expectNext() {
+	if c.idleFrom.IsZero() || time.Since(c.idleFrom) > time.Second {
+		c.within(idleTimeout)
+		c.idleFrom = time.Now()
+	}
+}
 
 // serveOne serves a request, and reports whether another may follow.
 func (s *Server) serveOne(c *client) bool {
@@ -159,16 +214,19 @@ func (s *Server) serveOne(c *client) bool {
 	if err != nil {
 		return false
 	}
-	c.within(requestTimeout)
+	if !bytes.Contains(buffered(c.r), endOfHead) {
+		c.within(requestTimeout)
+	}
 	c.ctx.Request.Reset()
 	c.ctx.Response.Reset()
 	c.ctx.ResetUserValues()
 	if first[0] == handshakeRecord { // the parser would wait for the end of a head
 		return c.hangUp(refuse(fasthttp.StatusBadRequest, "this port does not speak TLS: use http://, not https://"))
 	}
-	if err := c.ctx.Request.Header.Read(c.r); errors.As(err, new(*fasthttp.ErrSmallBuffer)) {
-		return c.hangUp(refuse(fasthttp.StatusRequestHeaderFieldsTooLarge, "the request's headers are over %d KiB", bufferSize>>10))
-	} else if err != nil {
+	if err := c.ctx.Request.Header.Read(c.r); err != nil {
+		if errors.As(err, new(*fasthttp.ErrSmallBuffer)) {
+			return c.hangUp(refuse(fasthttp.StatusRequestHeaderFieldsTooLarge, "the request's headers are over %d KiB", bufferSize>>10))
+		}
 		return c.hangUp(refuse(fasthttp.StatusBadRequest, "the request is not valid HTTP/1.1"))
 	}
 	to, refused := s.route(&c.ctx.Request.Header)
@@ -190,6 +248,7 @@ func (s *Server) serveAPI(c *client) bool {
 	if req.Header.ContentLength() > maxAPIBody {
 		return c.hangUp(tooLarge)
 	}
+	c.within(requestTimeout)
 	if c.inviteBody() != nil {
 		return false
 	}

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/valyala/fasthttp"
+
+	"agentenv/sandbox/machine"
 )
 
 // handshakeRecord is the first byte that a TLS client sends.
@@ -23,6 +25,15 @@ type socket interface {
 	net.Conn
 	CloseWrite() error
 	SetLinger(seconds int) error
+}
+
+// plain returns the connection that s is, or nil if s carries TLS.
+func plain(s socket) *net.TCPConn {
+	if conn, ok := s.(*machine.Conn); ok {
+		return conn.TCPConn
+	}
+	conn, _ := s.(*net.TCPConn)
+	return conn
 }
 
 // secured is a socket that carries TLS. It does not close as a tls.Conn does,

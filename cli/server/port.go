@@ -4,10 +4,35 @@ import (
 	"context"
 	"log/slog"
 	"net"
+	"path/filepath"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/spf13/pflag"
+
+	"agentenv/ebpf/steer"
 	"agentenv/httpapi"
 	"agentenv/proxy"
 )
+
+type proxySettings struct{ fastPath bool }
+
+func (s *proxySettings) define(f *pflag.FlagSet) {
+	f.BoolVar(&s.fastPath, "proxy-fast-path", true, "let the kernel carry the proxy's long and large streams, where it can")
+}
+
+// openFastPath returns nil if every stream is to take the ordinary path.
+func (n *node) openFastPath(s proxySettings) *steer.Steerer {
+	if !s.fastPath || n.certificate != nil {
+		return nil
+	}
+	steerer, err := steer.Open(filepath.Join(n.links.Pins(), "steer"))
+	if err != nil {
+		slog.Warn("the proxy has no fast path", "why", err)
+		return nil
+	}
+	n.teardown.Push(steerer.Close)
+	return steerer
+}
 
 // serve opens the port to the API and the proxy.
 func (n *node) serve(context.Context) error {
@@ -23,7 +48,13 @@ func (n *node) serve(context.Context) error {
 		Snapshots: n.snapshots, Storage: n.storage, Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
 		Admission: n.gate, Domain: n.suffix, Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
 	})
-	server, accepting := proxy.New(n.sandboxes, api, n.key), make(chan struct{})
+	server := proxy.New(proxy.Config{Sandboxes: n.sandboxes, API: api, APIKey: n.key, FastPath: n.openFastPath(proxySettings{fastPath: true})})
+	if err := prometheus.Register(server); err != nil {
+		endWaits()
+		return err
+	}
+	n.teardown.Do(func() { prometheus.Unregister(server) })
+	accepting := make(chan struct{})
 	go func() {
 		defer close(accepting)
 		server.Serve(n.listener, n.certificate.config())

@@ -6,21 +6,12 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
-
-	"agentenv/envd/api"
 )
 
 // ErrStopped means that the machine is no longer running.
 var ErrStopped = errors.New("the VM has stopped")
-
-// Idle connections to envd are kept for less time than envd keeps them.
-const (
-	maxIdle     = 8
-	maxIdleTime = 5 * time.Minute
-)
 
 // connections are the host's connections to one guest. They end with the
 // machine, which nothing on the wire would tell them, and so none is ever
@@ -30,25 +21,25 @@ type connections struct {
 	closed bool
 	open   map[*Conn]struct{}
 	idle   []*Conn // newest last
+
+	services map[uint16]*service // the users' ports that have answered lately
+	sweeper  *time.Timer         // set while there are any
 }
 
 // Conn is a connection to a guest.
 type Conn struct {
 	*net.TCPConn
-	owner     *connections
-	reusable  bool
-	idleSince time.Time
+	raw               syscall.RawConn
+	owner             *connections
+	port              uint16 // that it leads to, perhaps through envd
+	reusable          bool
+	madeAt, idleSince time.Time
+	onStop            func() // guarded by owner.mu
 }
 
-// Dial connects to a port of the guest.
+// Dial makes a new connection to a port of the guest.
 func (m *Machine) Dial(ctx context.Context, port uint16) (*Conn, error) {
 	m.noteDial()
-	if port != api.Port {
-		return m.dial(ctx, port)
-	}
-	if conn := m.conns.takeIdle(); conn != nil {
-		return conn, nil
-	}
 	conn, err := m.dial(ctx, port)
 	if err == nil {
 		conn.reusable = true
@@ -79,7 +70,8 @@ func (m *Machine) dial(ctx context.Context, port uint16) (*Conn, error) {
 	if c.open == nil {
 		c.open = map[*Conn]struct{}{}
 	}
-	conn := &Conn{TCPConn: tcp, owner: c}
+	conn := &Conn{TCPConn: tcp, owner: c, port: port, madeAt: time.Now()}
+	conn.raw, _ = tcp.SyscallConn() // it fails only for a nil connection
 	c.open[conn] = struct{}{}
 	return conn, nil
 }
@@ -92,53 +84,37 @@ func (c *Conn) Close() error {
 	return c.TCPConn.Close()
 }
 
-// Recycle gives up a connection that stands between two HTTP exchanges. Only
-// those to envd are kept, since only its patience is known.
-func (c *Conn) Recycle() {
+// OnStop has stopped called when the machine stops, unless c is closed first. It must not block.
+func (c *Conn) OnStop(stopped func()) {
 	c.owner.mu.Lock()
-	keep := c.reusable && !c.owner.closed && len(c.owner.idle) < maxIdle
-	if keep {
-		c.idleSince = time.Now()
-		c.owner.idle = append(c.owner.idle, c)
-	}
+	closed := c.owner.closed
+	c.onStop = stopped
 	c.owner.mu.Unlock()
-	if !keep {
-		_ = c.SetLinger(0) // all has been said, and a minute of TIME_WAIT each would use up the ports
-		c.Close()
+	if closed {
+		stopped()
 	}
 }
 
-func (c *connections) takeIdle() *Conn {
-	for {
-		c.mu.Lock()
-		if len(c.idle) == 0 {
-			c.mu.Unlock()
-			return nil
-		}
-		conn := c.idle[len(c.idle)-1]
-		c.idle = c.idle[:len(c.idle)-1]
-		c.mu.Unlock()
-		if time.Since(conn.idleSince) < maxIdleTime && conn.quiet() {
-			return conn
-		}
-		conn.Close()
-	}
-}
-
-// quiet reports whether the peer has neither closed the connection nor sent anything.
-func (c *Conn) quiet() (quiet bool) {
-	raw, err := c.SyscallConn()
-	return err == nil && raw.Control(func(fd uintptr) {
-		_, _, err := unix.Recvfrom(int(fd), make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
-		quiet = errors.Is(err, unix.EAGAIN)
-	}) == nil && quiet
+// drop closes a connection on which all has been said. A minute of TIME_WAIT for each would use up the ports.
+func (c *Conn) drop() {
+	_ = c.SetLinger(0) // it fails only if it is closed already
+	c.Close()
 }
 
 func (c *connections) closeAll() {
 	c.mu.Lock()
 	open := c.open
-	c.closed, c.open, c.idle = true, nil, nil
+	c.closed, c.open, c.idle, c.services = true, nil, nil, nil
+	var waiting []func()
+	for conn := range open {
+		if conn.onStop != nil {
+			waiting = append(waiting, conn.onStop)
+		}
+	}
 	c.mu.Unlock()
+	for _, stopped := range waiting {
+		stopped()
+	}
 	for conn := range open {
 		_ = conn.SetLinger(0) // no goodbye to retransmit to a guest that has gone
 		conn.TCPConn.Close()

@@ -36,6 +36,7 @@ func (m *Machine) DialLoopback(ctx context.Context, port uint16) (_ *Conn, err e
 	if !strings.HasPrefix(head, "HTTP/1.1 101") {
 		return nil, fmt.Errorf("nothing listens on port %d", port)
 	}
+	conn.port, conn.reusable = port, true
 	return conn, nil
 }
 
