@@ -61,9 +61,9 @@ func chains(cidr netip.Prefix, dns dnsPorts, opened []OpenRange) []chain {
 			rule(prohibit),
 		})},
 		{filter("forward", nftables.ChainHookForward, nftables.ChainPriorityMangle), slices.Concat([][]expr.Any{
+			rule(known, accept),
 			// A smaller uplink often loses large packets without sending ICMP.
 			rule(fromSandbox, opening, clampMSS),
-			rule(toSandbox, known, accept),
 			rule(toSandbox, drop),
 			rule(fromElsewhere, accept),
 		}, toOpened, [][]expr.Any{

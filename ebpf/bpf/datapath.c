@@ -189,6 +189,8 @@ int aenv_from_guest(struct __sk_buff *skb)
 		return TC_ACT_SHOT;
 	if (skb->protocol == bpf_htons(ETH_P_ARP) && turn_into_arp_reply(skb))
 		return bpf_redirect(tap, 0);
+	if (skb->protocol == bpf_htons(ETH_P_RARP)) // QEMU announces each guest that it restores
+		return TC_ACT_SHOT;
 	enum reason reason = admit(skb, tap, slot, &p, &peer, FROM_GUEST);
 	if (reason == PASS) {
 		count(slot, FROM_GUEST, skb->len);

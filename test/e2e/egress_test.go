@@ -115,6 +115,7 @@ func TestEgressPolicy(t *testing.T) {
 			t.Errorf("aenv net does not show %q: %s", want, shown)
 		}
 	}
+	equal(t, b.network().Sent.Drops["malformed"], 0)
 	var samples []struct{ NetSentBytes, NetReceivedBytes, NetSentDrops int }
 	s.call("GET", b.Path()+"/metrics", nil, &samples)
 	equal(t, min(samples[0].NetSentBytes, samples[0].NetReceivedBytes, samples[0].NetSentDrops) > 0, true)
