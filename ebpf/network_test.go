@@ -247,3 +247,17 @@ func BenchmarkAttach(b *testing.B) {
 		must(n.Attach(vmmUID))(b)
 	}
 }
+
+// BenchmarkFirstPolicy times what a policy adds to a start.
+func BenchmarkFirstPolicy(b *testing.B) {
+	n := open(b, Config{})
+	s := must(n.Attach(vmmUID))(b)
+	for name, p := range map[string]Policy{"none": {}, "allow list": {Allow: prefixes("192.0.2.0/24"), Deny: noInternet.Deny, Domains: []string{"*.test"}}} {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				ok(b, s.SetPolicy(p))
+				s.gate.enforce(ruleSet{}, 0, 0)
+			}
+		})
+	}
+}
