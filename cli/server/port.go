@@ -48,7 +48,7 @@ func (n *node) serve(context.Context) error {
 		Snapshots: n.snapshots, Storage: n.storage, Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
 		Admission: n.gate, Domain: n.suffix, Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
 	})
-	server := proxy.New(proxy.Config{Sandboxes: n.sandboxes, API: api, APIKey: n.key, FastPath: n.openFastPath(proxySettings{fastPath: true})})
+	server := proxy.New(proxy.Config{Sandboxes: n.sandboxes, API: api, APIKey: n.key, FastPath: n.openFastPath(n.proxy)})
 	if err := prometheus.Register(server); err != nil {
 		endWaits()
 		return err

@@ -52,6 +52,7 @@ type settings struct {
 	reclaim                reclaimSettings
 	admission              admissionSettings
 	egress                 egressSettings
+	proxy                  proxySettings
 
 	resolvers []netip.AddrPort // dns, parsed
 }
@@ -85,6 +86,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.TextVar(&s.network, "network", ebpf.DefaultCIDR, "private `range` that sandboxes' addresses come from")
 	f.StringSliceVar(&s.dns, "dns", nil, "`addresses` of the resolvers that answer guests (default the host's)")
 	s.egress.define(f)
+	s.proxy.define(f)
 	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
 }
 

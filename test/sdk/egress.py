@@ -8,7 +8,7 @@ site, other = sys.argv[1:]
 
 
 def reached(sandbox, *targets):
-    script = 'for t in %s; do curl -s -o /dev/null --max-time 60 "http://$t" && echo "$t"; done; true'
+    script = 'for t in %s; do curl -s -o /dev/null -m 60 http://$t && echo $t; done; true'
     return sandbox.commands.run(script % " ".join(targets), timeout=300).stdout.split()
 
 
