@@ -31,11 +31,13 @@ const (
 	PartForks     = "forks"
 	PartSeries    = "series"
 	PartBurst     = "burst"
-	PartDensity   = "density" // the caller runs this one, on a server of its own
+	// The caller runs these, once the server has stopped.
+	PartDensity = "density"
+	PartNetwork = "network"
 )
 
 // Parts lists them in the order of their running.
-var Parts = []string{PartLifecycle, PartImage, PartDirty, PartWrites, PartForks, PartSeries, PartBurst, PartDensity}
+var Parts = []string{PartLifecycle, PartImage, PartDirty, PartWrites, PartForks, PartSeries, PartBurst, PartDensity, PartNetwork}
 
 // Load is how much to do.
 type Load struct {
@@ -179,7 +181,7 @@ func phases(ours *served, floor *bare) []phase {
 	return append(all, phase{PartSeries, l.rowSeries(), 1, []round{ours.series}}, phase{PartBurst, l.rowBurst(), 1, []round{ours.burst}})
 }
 
-// Run measures the parts that cfg asks for, but density.
+// Run measures the parts that cfg asks for, but density and network.
 func Run(ctx context.Context, cfg Config) (_ Report, err error) {
 	ours := &served{Config: cfg, samples: samples{}, stages: map[string]samples{}}
 	floor, err := newBare(cfg)

@@ -25,6 +25,7 @@ type Report struct {
 	Load    Load           `json:"load"`
 	Rows    []Row          `json:"rows"`
 	Density *DensityReport `json:"density,omitempty"`
+	Network *NetworkReport `json:"network,omitempty"`
 }
 
 // Host is what it ran on.
@@ -145,11 +146,16 @@ func (r Report) Print(w io.Writer) error {
 			fmt.Fprintf(table, "%s\t%s\n", row.Operation, largestFirst(row.Stages))
 		}
 	}
-	if err := table.Flush(); err != nil || r.Density == nil {
-		return err
+	err := table.Flush()
+	if err == nil && r.Density != nil {
+		fmt.Fprintln(w)
+		err = r.Density.Print(w)
 	}
-	fmt.Fprintln(w)
-	return r.Density.Print(w)
+	if err == nil && r.Network != nil {
+		fmt.Fprintln(w)
+		err = r.Network.Print(w)
+	}
+	return err
 }
 
 func largestFirst(stages map[string]float64) string {

@@ -56,9 +56,16 @@ func benchCommand(s *settings) *cobra.Command {
 			}
 			report.Density = &density
 		}
+		if slices.Contains(load.Parts, bench.PartNetwork) {
+			network, err := runNetwork(cmd, bench.DefaultNetworkLoad())
+			if err != nil {
+				return errors.Join(err, printReport(cmd.OutOrStdout(), report, *asJSON))
+			}
+			report.Network = &network
+		}
 		return printReport(cmd.OutOrStdout(), report, *asJSON)
 	}
-	cmd.AddCommand(benchStorageCommand(s), benchDensityCommand(s))
+	cmd.AddCommand(benchStorageCommand(s), benchDensityCommand(s), benchNetworkCommand())
 	return cmd
 }
 

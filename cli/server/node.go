@@ -17,6 +17,7 @@ import (
 	"agentenv/internal/e2b"
 	"agentenv/internal/fsutil"
 	"agentenv/internal/undo"
+	"agentenv/proxy"
 	"agentenv/repo/cache"
 	"agentenv/sandbox"
 	"agentenv/sandbox/admission"
@@ -120,11 +121,11 @@ func (n *node) bind(context.Context) (err error) {
 	if n.certificate, err = n.openCertificate(); err != nil {
 		return err
 	}
-	l, err := net.Listen("tcp", n.listen)
+	l, err := proxy.Listen(n.listen)
 	if err != nil {
 		return fmt.Errorf("%w; --listen chooses another address", err)
 	}
-	n.listener, n.address = l.(*net.TCPListener), l.Addr().String()
+	n.listener, n.address = l, l.Addr().String()
 	n.url, n.suffix = n.names(n.address, n.certificate)
 	n.teardown.Do(func() { l.Close() })
 	path := addressPath(n.home)

@@ -64,6 +64,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	}
 	defer release()
 	clock.Lap("queue")
+	m.conns.dropIdleToUsers()
 	if err := m.disk.Prepare(); err != nil {
 		return nil, err
 	}
