@@ -66,6 +66,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	}
 	defer release()
 	clock.Lap("queue")
+	m.conns.dropIdleToUsers()
 	if err := cmp.Or(failpoint.CaptureReserved.Check(), m.disk.Prepare()); err != nil {
 		return nil, err
 	}
