@@ -46,7 +46,9 @@ func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) (err error) {
 			s.follow(s.paused)
 			go m.followCompaction(s, s.paused)
 		} else if errors.Is(err, snapshot.ErrUnreadable) {
-			m.setAside(s, snapshots.KeepInherited(), err)
+			if s.release = snapshots.KeepInherited(); s.record.State != Running { // which needs its last pause only if it is lost
+				m.setAside(s, err)
+			}
 			return nil
 		} else if !errors.Is(err, snapshot.ErrLost) {
 			return err // going on would unpin its layers
@@ -89,9 +91,8 @@ func (m *Manager) Adopt() error {
 
 // setAside shows a sandbox as lost, but keeps its record and its layers until it is
 // killed, so that it comes back if its manifest is put right.
-func (m *Manager) setAside(s *sandbox, release func(), cause error) {
+func (m *Manager) setAside(s *sandbox, cause error) {
 	s.set(func() {
-		s.release = release
 		s.record.State, s.record.Cause, s.record.Suspended = Lost, cause.Error(), false
 		s.record.AutoPause, s.record.Retention = true, 0
 	})

@@ -17,7 +17,7 @@ import (
 // It gives up if ctx ends before the new machine runs.
 func (m *Manager) Rollback(ctx context.Context, id string, to *snapshot.Snapshot, ancestors lineage.Path, timeout *time.Duration) (info Info, err error) {
 	err = m.exclusively(id, func(s *sandbox) error {
-		if s.release != nil { // set aside, so its record must stay as it is
+		if s.release != nil && s.record.State == Lost { // set aside, so its record must stay as it is
 			return s.check()
 		}
 		if err := m.rollBack(ctx, s, to, ancestors, timeout); err != nil {

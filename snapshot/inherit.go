@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 
@@ -48,18 +49,29 @@ func (s *Snapshot) Unstage() {
 	store := s.Hold().store
 	store.committing.Go(func() {
 		defer s.Release()
-		var units []unit
-		for _, name := range s.layers() {
-			units = append(units, layerUnit(name))
-		}
-		err := store.pins.write(units...)
-		for _, stack := range s.stacks() {
+		for wait := firstRetry; ; wait = min(2*wait, lastRetry) {
+			err := s.commitLayers()
 			if err == nil {
-				err = store.commitStack(s, *stack)
+				return
+			}
+			slog.Error("an adopted VM's layers could not be made durable", "error", err)
+			if errors.Is(err, ErrLost) || !sleep(store.ctx, wait) {
+				return
 			}
 		}
-		if err != nil {
-			slog.Warn("could not store a VM's layers, and its next capture will", "error", err)
-		}
 	})
+}
+
+func (s *Snapshot) commitLayers() error {
+	var units []unit
+	for _, name := range s.layers() {
+		units = append(units, layerUnit(name))
+	}
+	err := s.store.pins.write(units...)
+	for _, stack := range s.stacks() {
+		if err == nil {
+			err = s.store.commitStack(s, *stack)
+		}
+	}
+	return err
 }

@@ -23,6 +23,7 @@ type Client struct {
 	repo      *repo.Repo
 	space     *space
 	survivors []Survivor
+	inherited *process // which has them
 
 	process    atomic.Pointer[process]
 	open       context.Context // ends with Close
@@ -120,8 +121,8 @@ type Attachment struct {
 	undo     undo.Stack
 }
 
-func (c *Client) newAttachment(vm string) *Attachment {
-	a := &Attachment{client: c, process: c.running(), vm: vm, Dir: filepath.Join(c.dirs.vms(), vm)}
+func (c *Client) newAttachment(p *process, vm string) *Attachment {
+	a := &Attachment{client: c, process: p, vm: vm, Dir: filepath.Join(c.dirs.vms(), vm)}
 	a.undo.Push(func() error {
 		defer c.space.wake(0)
 		return os.RemoveAll(a.Dir)
@@ -136,7 +137,7 @@ func (c *Client) NewAttachment(vm string, size int64) (_ *Attachment, err error)
 	if err := os.Mkdir(filepath.Join(c.dirs.vms(), vm), 0o700); err != nil {
 		return nil, err
 	}
-	a := c.newAttachment(vm)
+	a := c.newAttachment(c.running(), vm)
 	defer a.undo.OnError(&err)
 	if a.process.status.Frontend != FrontendUblk {
 		return a, nil

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/rpc"
 	"os"
 	"os/exec"
@@ -17,6 +18,7 @@ import (
 
 	"agentenv/internal/fsutil"
 	"agentenv/internal/sock"
+	"agentenv/pagecache"
 )
 
 // ErrDied means that the storage process has ended. Its VMs' disks and memory went with it.
@@ -134,6 +136,18 @@ func awaitExit(p *os.Process) (err error) {
 			_, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, -1)
 		}
 	}), err)
+}
+
+// finishExit frees a storage process that was killed while one of its threads waited for a page that
+// another was to read. Its main thread has then ended, and yet it keeps its files open until its mount is broken.
+func finishExit(dirs Dirs) {
+	pid, _ := os.ReadFile(dirs.pid()) // with none there is no such process
+	if status, err := os.ReadFile(fmt.Sprintf("/proc/%s/status", pid)); err != nil || !bytes.Contains(status, []byte("\nState:\tZ")) {
+		return
+	}
+	if err := pagecache.Clear(dirs.fuse()); err != nil {
+		slog.Warn("could not break a dead storage process's mount", "error", err)
+	}
 }
 
 // stop asks the process to exit, and insists after a minute.

@@ -12,6 +12,7 @@ import (
 	"net/rpc"
 	"os"
 	"path/filepath"
+	"strconv"
 
 	"agentenv/internal/fsutil"
 	"agentenv/internal/undo"
@@ -40,6 +41,9 @@ func Serve(args []string, registries func(Config) Registries) (err error) {
 		return err
 	}
 	teardown.Push(lock.Close)
+	if err := os.WriteFile(cfg.Dirs.pid(), []byte(strconv.Itoa(os.Getpid())), 0o600); err != nil {
+		return err
+	}
 	listener, err := net.FileListener(os.NewFile(listenerFD, "socket"))
 	if err != nil {
 		return err

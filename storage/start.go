@@ -18,6 +18,8 @@ import (
 const (
 	// exitWait bounds the wait for an earlier storage process to go.
 	exitWait = time.Minute
+	// exitCheck is how often a storage process is looked at, since nothing tells of one that is stuck in its exit.
+	exitCheck = 5 * time.Second
 	// reviveWait is how long a call waits for a dead storage process's successor.
 	reviveWait = 30 * time.Second
 	// lastRevival is the longest wait between attempts to start one.
@@ -52,6 +54,7 @@ func Start(ctx context.Context, cfg Config) (_ *Client, err error) {
 	if err := c.repo.DiscardPartial(ctx); err != nil {
 		return nil, err
 	}
+	finishExit(cfg.Dirs)
 	p, err := c.takeOver(ctx)
 	if p == nil && err == nil {
 		p, err = startAfresh(ctx, cfg)
@@ -66,13 +69,14 @@ func Start(ctx context.Context, cfg Config) (_ *Client, err error) {
 }
 
 func startAfresh(ctx context.Context, cfg Config) (*process, error) {
+	// This comes first: one that lives, and only could not be reached, keeps its guests.
+	if err := clearPredecessor(ctx, cfg.Dirs); err != nil {
+		return nil, err
+	}
 	if stagingMounted(cfg.Dirs) {
 		if err := jail.KillOrphans(cfg.Dirs.staging(), nil); err != nil {
 			return nil, err
 		}
-	}
-	if err := clearPredecessor(ctx, cfg.Dirs); err != nil {
-		return nil, err
 	}
 	if err := mountStaging(cfg.Dirs, cfg.StagingBytes); err != nil {
 		return nil, err
@@ -96,6 +100,7 @@ func clearPredecessor(ctx context.Context, dirs Dirs) error {
 		if !errors.Is(err, fsutil.ErrLocked) || ctx.Err() != nil {
 			return fmt.Errorf("an earlier storage process has not exited: %w", err)
 		}
+		finishExit(dirs)
 		time.Sleep(10 * time.Millisecond)
 	}
 }
@@ -110,6 +115,9 @@ func (c *Client) supervise() {
 			slog.Error("the storage process has died, and the running sandboxes with it", "error", p.exitErr, "log", c.dirs.Log())
 			_ = p.rpc.Close() // its peer has gone
 			c.revive()
+		case <-time.After(exitCheck):
+			finishExit(c.dirs)
+			continue
 		case <-c.open.Done():
 		}
 		close(p.replaced)
@@ -144,5 +152,5 @@ func (c *Client) Close() (err error) {
 	if err = c.process.Load().stop(); err != nil {
 		err = fmt.Errorf("the storage process ended with %w; see %s", err, c.dirs.Log())
 	}
-	return errors.Join(err, pagecache.Clear(c.dirs.fuse()), fsutil.Remove(c.dirs.socket()), unmountStaging(c.dirs))
+	return errors.Join(err, pagecache.Clear(c.dirs.fuse()), fsutil.Remove(c.dirs.socket()), fsutil.Remove(c.dirs.pid()), unmountStaging(c.dirs))
 }

@@ -55,6 +55,7 @@ func (d Dirs) Staged() string { return filepath.Join(d.staging(), "captures") }
 func (d Dirs) run() string     { return filepath.Join(string(d), "run") }
 func (d Dirs) socket() string  { return filepath.Join(d.run(), "storage.sock") }
 func (d Dirs) lock() string    { return filepath.Join(d.run(), "storage.lock") }
+func (d Dirs) pid() string     { return filepath.Join(d.run(), "storage.pid") }
 func (d Dirs) fuse() string    { return filepath.Join(d.run(), "fuse") }
 func (d Dirs) staging() string { return filepath.Join(d.run(), "staging") }
 func (d Dirs) vms() string     { return filepath.Join(d.staging(), "vms") }

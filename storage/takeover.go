@@ -102,7 +102,7 @@ func (c *Client) takeOver(ctx context.Context) (*process, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	c.survivors = found.Survivors
+	c.survivors, c.inherited = found.Survivors, p
 	if err := c.clearOthers(p, found.Others); err != nil && !errors.Is(err, ErrDied) {
 		return nil, err
 	}
@@ -144,7 +144,10 @@ func (c *Client) Survivors() []Survivor { return c.survivors }
 
 // Reattach is NewAttachment and Attach for a survivor. Even after an error the attachment must be closed.
 func (c *Client) Reattach(s Survivor) (*Attachment, error) {
-	a := c.newAttachment(s.VM)
+	a := c.newAttachment(c.inherited, s.VM)
+	if a.Lost() { // its device's name may be another's by now
+		return a, ErrDied
+	}
 	if a.Paths = s.Paths; !s.DiskIsDevice {
 		return a, nil
 	}

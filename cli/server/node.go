@@ -82,6 +82,7 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 			return nil, err
 		}
 	}
+	n.leaving = false
 	return n, nil
 }
 
@@ -236,8 +237,4 @@ func (n *node) openState(context.Context) (err error) {
 	return n.snapshots.Sweep()
 }
 
-func (n *node) adopt(context.Context) error {
-	err := n.sandboxes.Adopt()
-	n.leaving = false
-	return err
-}
+func (n *node) adopt(context.Context) error { return n.sandboxes.Adopt() }

@@ -190,7 +190,7 @@ func (r *Runtime) restore(ctx context.Context, snap, disk *snapshot.Snapshot, ow
 	defer cancel()
 
 	from := snap.Manifest
-	from.ID, from.Disk, from.DiskMB = disk.ID, disk.Disk, disk.DiskMB
+	from.ID, from.Disk, from.DiskMB, from.Defaults = disk.ID, disk.Disk, disk.DiskMB, disk.Defaults
 	// A snapshot never changes and no one has used the machine yet, so a second try
 	// loses nothing.
 	for retry := true; ; retry = false {

@@ -74,6 +74,14 @@ func TestAStartThatFailsLosesNoRunningSandbox(t *testing.T) {
 	b.post("/pause", object{"memory": false})
 	b.resume()
 	equal(t, b.run("echo $COLOUR"), "red")
+
+	// What it was started from has variables of its own, which only the disk's manifest has.
+	child := s.create(object{"templateID": b.snapshot(), "metadata": object{"aenv.cpuCount": "1", "aenv.memoryMB": "256"}})
+	s.crash()
+	s.start()
+	child.post("/pause", object{"memory": false})
+	child.resume()
+	equal(t, child.run("echo $COLOUR"), "red")
 }
 
 func TestACrashFinishesOrUndoesEachOperation(t *testing.T) {
