@@ -37,7 +37,7 @@ type bareVM struct {
 func (b *bare) prepare(index int, disk string, cleanup *undo.Stack) (_ *bareVM, err error) {
 	name := fmt.Sprint("vm", index)
 	v := &bareVM{
-		floor: b, site: vmm.Site{UID: firstUID + index, Dir: filepath.Join(b.staging, name)},
+		floor: b, site: vmm.Site{UID: firstUID + index, Dir: filepath.Join(b.staging, name), Unconfined: true},
 		spec: vmm.Spec{Shape: b.Snapshot.Shape, Disk: disk, Tools: b.tools, Memory: b.memory},
 	}
 	cleanup.Push(func() error { return os.RemoveAll(v.site.Dir) })

@@ -42,16 +42,21 @@ const (
 var releasePrograms = []string{"firecracker", "jailer"}
 
 // FindFirecracker returns the firecracker on PATH, or else the one that Setup
-// downloaded to binDir, which has its jailer beside it.
+// downloaded to binDir. It has its jailer beside it.
 func FindFirecracker(binDir string) (string, error) {
 	return thisMachine().findFirecracker(binDir)
 }
 
 func (m *machine) findFirecracker(binDir string) (string, error) {
-	if found, err := m.lookPath("firecracker"); err == nil {
+	found, missing := m.lookPath("firecracker")
+	if missing == nil && files.Exists(filepath.Join(filepath.Dir(found), "jailer")) {
 		return found, nil
 	}
-	return downloadedFirecracker(binDir)
+	downloaded, err := downloadedFirecracker(binDir)
+	if err != nil && missing == nil {
+		err = fmt.Errorf("%s has no jailer beside it", found)
+	}
+	return downloaded, err
 }
 
 func downloadedFirecracker(binDir string) (string, error) {

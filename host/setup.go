@@ -97,7 +97,7 @@ func (m *machine) provideVMM(ctx context.Context, o Options) error {
 	path, err := m.findFirecracker(o.BinDir)
 	if err != nil {
 		if path, err = downloadFirecracker(ctx, o); err != nil {
-			return fmt.Errorf("download Firecracker %s (or put it and its jailer on PATH): %w", FirecrackerVersion, err)
+			return fmt.Errorf("download Firecracker %s (or put it and its jailer in one directory on PATH): %w", FirecrackerVersion, err)
 		}
 	}
 	fmt.Fprintf(o.Progress, "VMM: Firecracker at %s\n", path)

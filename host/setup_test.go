@@ -60,6 +60,7 @@ func newTestHost(t *testing.T) *testHost {
 	h.put("proc/cpuinfo", "flags\t\t: fpu svm lm\n")
 	h.put("proc/swaps", swapsHead+"/dev/zram0 partition 1000 0 100\n")
 	h.put("proc/pressure/memory", "")
+	h.put("usr/bin/jailer", "")
 	h.put("etc/modules-load.d/modules.conf", "")
 	h.options = Options{
 		GuestDir: h.path("home/guest"), BinDir: h.path("home/bin"), Envd: h.put("envd", ""),
@@ -189,6 +190,20 @@ func TestSetupChoosesTheVMM(t *testing.T) {
 			(h.server.requests.Load() > 0) != c.download || slices.Contains(h.installed, qemuPackage) != c.installQEMU {
 			t.Errorf("%+v:\n%s", c, &h.log)
 		}
+	}
+}
+
+func TestSetupSuppliesAMissingJailer(t *testing.T) {
+	h := newTestHost(t)
+	h.put("usr/bin/firecracker", "")
+	if err := os.Remove(h.path("usr/bin/jailer")); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := h.findFirecracker(h.options.BinDir); err == nil || !strings.Contains(err.Error(), "has no jailer beside it") {
+		t.Errorf("before setup, got %v", err)
+	}
+	if err := h.setup(t.Context(), h.options); err != nil || !strings.Contains(h.log.String(), "home/bin/firecracker-v1.16.1/firecracker") {
+		t.Errorf("got %v:\n%s", err, &h.log)
 	}
 }
 

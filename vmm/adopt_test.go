@@ -57,7 +57,7 @@ func serveUntilKilled(text string) error {
 }
 
 func (o orders) follow(ctx context.Context) (vmm.VM, error) {
-	driver, err := openDriver(ctx, o.VMM, o.Home)
+	driver, err := openDriver(ctx, o.VMM, o.Home, "doomed")
 	if err != nil {
 		return nil, err
 	}

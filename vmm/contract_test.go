@@ -19,6 +19,7 @@ import (
 	"agentenv/ebpf"
 	"agentenv/envd/api"
 	"agentenv/host/guest"
+	"agentenv/internal/cgroup"
 	"agentenv/internal/e2b"
 	"agentenv/internal/ident"
 	"agentenv/internal/isolate"
@@ -68,8 +69,19 @@ var shape = vmm.Shape{CPUs: 1, MemoryMB: 256}
 
 func newRig(t *testing.T) *rig {
 	r := &rig{home: t.TempDir(), staging: t.TempDir(), uid: 0x7000_0000}
+	t.Cleanup(func() {
+		for _, record := range []string{"own", "doomed"} {
+			record = filepath.Join(r.home, record)
+			cgroups, err := cgroup.Open(record)
+			must(t, err)
+			must(t, cgroups.Close())
+			if left, err := os.ReadFile(record); err == nil {
+				t.Errorf("cgroups are left in %s", left)
+			}
+		}
+	})
 	var err error
-	r.driver, err = openDriver(t.Context(), testenv.VMM(t), r.home)
+	r.driver, err = openDriver(t.Context(), testenv.VMM(t), r.home, "own")
 	must(t, err)
 	r.assets, err = guest.Load(testenv.GuestDir(t), "../bin/aenv-envd")
 	must(t, err)
@@ -80,15 +92,19 @@ func newRig(t *testing.T) *rig {
 	return r
 }
 
-func openDriver(ctx context.Context, name, home string) (vmm.Driver, error) {
+func openDriver(ctx context.Context, name, home, record string) (vmm.Driver, error) {
+	cgroups, err := cgroup.Open(filepath.Join(home, record))
+	if err != nil {
+		return nil, err
+	}
 	if name == qemu.Name {
-		return qemu.New(ctx)
+		return qemu.New(ctx, cgroups)
 	}
 	binary, err := exec.LookPath(name)
 	if err != nil {
 		return nil, err
 	}
-	return firecracker.New(ctx, binary, home)
+	return firecracker.New(ctx, binary, home, cgroups)
 }
 
 // overlay writes the data of the sparse files, in turn, to a new one.
@@ -269,6 +285,7 @@ func TestContract(t *testing.T) {
 		says(t, g.Explain(errors.New("it died")), "ended (exit status 0)", "Kernel panic")
 	})
 
+	t.Run("confinement", func(t *testing.T) { testConfinement(t, r, first) })
 	t.Run("adoption", func(t *testing.T) { testAdoption(t, r, first) })
 }
 

@@ -34,6 +34,8 @@ type Site struct {
 	UID int      // runs the VMM, and no other process
 	Net *os.File // network namespace that holds Tap
 	Dir string   // empty directory on a tmpfs without huge pages, for the VM's own files
+	// Unconfined leaves out the jailer, the cgroup and QEMU's sandbox, for the floor of a benchmark.
+	Unconfined bool
 }
 
 // Spec is the rest of what the host gives one VM.

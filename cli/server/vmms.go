@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 
 	"agentenv/host"
+	"agentenv/internal/cgroup"
 	"agentenv/sandbox/machine"
 	"agentenv/template/build"
 	"agentenv/vmm"
@@ -19,22 +21,40 @@ import (
 
 // candidate is a VMM that is installed and looks usable, or why it is not.
 type candidate struct {
-	name   string
-	driver vmm.Driver
-	err    error
+	name    string
+	driver  vmm.Driver
+	err     error
+	cgroups *cgroup.Tree // of its VMMs
 }
 
 // findVMMs lists the VMMs, best first. Those that are not chosen for new
 // sandboxes still restore their own snapshots.
 func (n *node) findVMMs(ctx context.Context) error {
-	fc, q := candidate{name: firecracker.Name}, candidate{name: qemu.Name}
-	fc.driver, fc.err = n.openFirecracker(ctx)
-	q.driver, q.err = qemu.New(ctx)
+	cgroups, err := n.openCgroups()
+	if err != nil {
+		return err
+	}
+	fc, q := candidate{name: firecracker.Name, cgroups: cgroups}, candidate{name: qemu.Name, cgroups: cgroups}
+	fc.driver, fc.err = n.openFirecracker(ctx, cgroups)
+	q.driver, q.err = qemu.New(ctx, cgroups)
 	n.candidates = []candidate{fc, q}
 	return nil
 }
 
-func (n *node) openFirecracker(ctx context.Context) (vmm.Driver, error) {
+func (n *node) openCgroups() (*cgroup.Tree, error) {
+	cgroups, err := cgroup.Open(filepath.Join(n.home, "run", "cgroups"))
+	if err != nil {
+		return nil, err
+	}
+	n.teardown.Push(cgroups.Close)
+	if err := cgroups.Lacking(); err != nil {
+		slog.Warn("VMMs run without these cgroup limits; give a systemd unit Delegate=yes, and a container a writable /sys/fs/cgroup",
+			"why", strings.ReplaceAll(err.Error(), "\n", "; "))
+	}
+	return cgroups, nil
+}
+
+func (n *node) openFirecracker(ctx context.Context, cgroups *cgroup.Tree) (vmm.Driver, error) {
 	if err := host.KVM(); err != nil {
 		return nil, err
 	}
@@ -42,7 +62,7 @@ func (n *node) openFirecracker(ctx context.Context) (vmm.Driver, error) {
 	if err != nil {
 		return nil, err
 	}
-	return firecracker.New(ctx, binary, n.keptDir())
+	return firecracker.New(ctx, binary, n.keptDir(), cgroups)
 }
 
 func (n *node) drivers() (usable []vmm.Driver) {
@@ -73,6 +93,7 @@ func (n *node) chooseVMM(ctx context.Context) error {
 			continue
 		}
 		n.driver = c.driver
+		c.cgroups.Sweep() // the orphans have been killed by now
 		n.announceVMM(reasons)
 		return nil
 	}

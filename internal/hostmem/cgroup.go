@@ -1,15 +1,11 @@
 package hostmem
 
 import (
-	"errors"
-	"io/fs"
 	"math"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 
-	"github.com/prometheus/procfs"
+	cgroups "agentenv/internal/cgroup"
 )
 
 const unlimited = math.MaxInt64
@@ -30,51 +26,23 @@ func (m *Meter) OwnCgroup() (dir string, v1 bool) {
 }
 
 func findCgroups(proc string) ([]cgroup, error) {
-	all, err := procfs.NewFS(proc)
-	if err != nil {
-		return nil, err
+	places, err := cgroups.Find(proc, 0)
+	if own, mounted := places[cgroups.Memory]; mounted {
+		return lineage(own), nil
 	}
-	self, err := all.Self()
-	if err != nil {
-		return nil, err
-	}
-	memberships, err := self.Cgroups()
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	mounts, mountErr := self.MountInfo()
-	if err := errors.Join(err, mountErr); err != nil {
-		return nil, err
-	}
-	// The controller is in v2 only if no v1 hierarchy has it.
-	i := slices.IndexFunc(memberships, func(c procfs.Cgroup) bool { return slices.Contains(c.Controllers, "memory") })
-	v1 := i >= 0
-	if !v1 {
-		if i = slices.IndexFunc(memberships, func(c procfs.Cgroup) bool { return c.HierarchyID == 0 }); i < 0 {
-			return nil, nil
-		}
-	}
-	for _, mount := range slices.Backward(mounts) { // a later one may cover an earlier
-		if _, memory := mount.SuperOptions["memory"]; v1 && (mount.FSType != "cgroup" || !memory) || !v1 && mount.FSType != "cgroup2" {
-			continue
-		}
-		if below, err := filepath.Rel(mount.Root, memberships[i].Path); err == nil && !strings.HasPrefix(below, "..") {
-			return lineage(mount.MountPoint, below, v1), nil
-		}
-	}
-	return nil, nil
+	return nil, err
 }
 
-func lineage(top, below string, v1 bool) (cgroups []cgroup) {
-	for ; below != "."; below = filepath.Dir(below) {
-		cgroups = append(cgroups, cgroup{filepath.Join(top, below), v1, unlimited})
+func lineage(own cgroups.Place) (all []cgroup) {
+	for dir := own.Dir; len(dir) > len(own.Top); dir = filepath.Dir(dir) {
+		all = append(all, cgroup{dir, own.V1, unlimited})
 	}
-	last := cgroup{top, v1, unlimited}
+	last := cgroup{own.Top, own.V1, unlimited}
 	stat, _ := readTable(last.path("memory.stat")) // read reports it, if it matters
 	if limit := stat.sum("hierarchical_memory_limit"); limit > 0 && limit < last.limit() {
 		last.hidden = limit
 	}
-	return append(cgroups, last)
+	return append(all, last)
 }
 
 func (c cgroup) path(file string) string { return c.dir + string(os.PathSeparator) + file }

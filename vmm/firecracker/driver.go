@@ -1,23 +1,21 @@
-// Package firecracker runs guests on an unpatched Firecracker.
+// Package firecracker runs guests on an unpatched Firecracker, under its jailer.
 //
 // Firecracker's state format changes with each release, so the driver keeps a
-// copy of every binary that it has run and restores each state with its own.
+// copy of every binary that it has run, with its jailer, and restores each state with its own.
 package firecracker
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"regexp"
+	"sync"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 
-	"agentenv/internal/fsutil"
+	"agentenv/internal/cgroup"
 	"agentenv/vmm"
 	"agentenv/vmm/jail"
 )
@@ -25,43 +23,29 @@ import (
 // Name is this VMM's name in settings and manifests.
 const Name = "firecracker"
 
+// needs are far above the few MiB and four threads that Firecracker has beside its CPUs.
+var needs = jail.Needs{MemoryMB: 128, Threads: 16}
+
 // Driver is the vmm.Driver for Firecracker.
 type Driver struct {
-	keepDir string
-	version string
+	keepDir  string
+	version  string
+	cgroups  *cgroup.Tree
+	releases sync.Map // by version
 }
 
-var versionLine = regexp.MustCompile(`^Firecracker v([0-9][0-9A-Za-z.+-]*)`)
-
-// New returns a driver that boots on binary, and keeps binaries in keepDir.
-func New(ctx context.Context, binary, keepDir string) (*Driver, error) {
-	out, err := exec.CommandContext(ctx, binary, "--version").Output()
-	if err != nil {
-		return nil, fmt.Errorf("%s --version: %w", binary, err)
-	}
-	match := versionLine.FindSubmatch(out)
-	if match == nil {
-		return nil, fmt.Errorf("%s --version printed %q, which names no Firecracker release", binary, out)
-	}
-	d := &Driver{keepDir: keepDir, version: string(match[1])}
-	if _, err := os.Stat(d.binary(d.version)); err == nil {
-		return d, nil
-	}
-	if err := os.MkdirAll(keepDir, 0o755); err != nil {
+// New returns a driver that boots on binary, whose jailer must be beside it, and keeps both in keepDir.
+func New(ctx context.Context, binary, keepDir string, cgroups *cgroup.Tree) (_ *Driver, err error) {
+	d, jailer := &Driver{keepDir: keepDir, cgroups: cgroups}, filepath.Join(filepath.Dir(binary), jailerName)
+	if d.version, err = versionOf(ctx, binary); err != nil {
 		return nil, err
 	}
-	return d, fsutil.Replace(d.binary(d.version), keepDir, 0o755, func(w io.Writer) error {
-		f, err := os.Open(binary)
-		if err != nil {
-			return err
-		}
-		_, err = io.Copy(w, f)
-		return errors.Join(err, f.Close())
-	})
-}
-
-func (d *Driver) binary(version string) string {
-	return filepath.Join(d.keepDir, "firecracker-"+filepath.Base(version))
+	if version, err := versionOf(ctx, jailer); err != nil {
+		return nil, err
+	} else if version != d.version {
+		return nil, fmt.Errorf("%s is of release %s, but the Firecracker beside it is of %s", jailer, version, d.version)
+	}
+	return d, errors.Join(d.keep(Name, binary), d.keep(jailerName, jailer))
 }
 
 // Name implements vmm.Driver.
@@ -72,10 +56,14 @@ func (d *Driver) Version() string { return d.version }
 
 // Prepare implements vmm.Driver.
 func (d *Driver) Prepare(ctx context.Context, site vmm.Site, version string, early bool) (vmm.Spare, error) {
-	if _, err := os.Stat(d.binary(version)); err != nil {
-		return nil, fmt.Errorf("only Firecracker %s can restore this snapshot: %w", version, err)
+	r, err := d.release(version)
+	if err != nil {
+		return nil, err
 	}
-	j, err := jail.New(site, jail.File{Name: "/firecracker", Source: d.binary(version), ReadOnly: true}, jail.File{Name: "/dev/kvm", Source: "/dev/kvm"})
+	j, err := jail.New(site, jail.Plan{
+		Name: Name, Cgroups: d.cgroups, Needs: needs, Jailer: r.jailer, Static: r.static,
+		Files: []jail.File{{Name: jail.Program, Source: r.binary, ReadOnly: true}}, Devices: []string{"/dev/kvm"},
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -90,8 +78,8 @@ func (d *Driver) Prepare(ctx context.Context, site vmm.Site, version string, ear
 }
 
 // Adopt implements vmm.Driver. Firecracker serves one call at a time, so its answer means that the last is over.
-func (d *Driver) Adopt(ctx context.Context, site vmm.Site, version string, _ vmm.Shape) (vmm.VM, error) {
-	v := &vm{dir: site.Dir, version: version}
+func (d *Driver) Adopt(ctx context.Context, site vmm.Site, version string, shape vmm.Shape) (vmm.VM, error) {
+	v := &vm{shape: shape, dir: site.Dir, version: version}
 	err := jail.Adopt(site, Name, func(p *jail.Process) error {
 		v.Process = p
 		var info struct{ State string }
@@ -116,7 +104,7 @@ type spare struct {
 
 // spawn returns once the process listens.
 func (s *spare) spawn(ctx context.Context, files []jail.File) error {
-	p, err := s.jail.Start(jail.Command{Args: []string{"/firecracker", "--api-sock", inJail(socketFile), "--level", "Warning"}, Files: files})
+	p, err := s.jail.Start(jail.Command{Args: []string{jail.Program, "--api-sock", inJail(socketFile), "--level", "Warning"}, Files: files})
 	if err != nil {
 		return err
 	}
@@ -136,7 +124,7 @@ func (s *spare) Discard() {
 }
 
 func (s *spare) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
-	return s.start(ctx, append(jail.FilesOf(spec, false), jail.KernelFiles(kernel)...), bootRequests(spec.Shape)...)
+	return s.start(ctx, spec.Shape, append(jail.FilesOf(spec, false), jail.KernelFiles(kernel)...), bootRequests(spec.Shape)...)
 }
 
 // loadParams is PUT /snapshot/load, whose model in the SDK predates mem_backend.
@@ -158,20 +146,21 @@ func (s *spare) Restore(ctx context.Context, spec vmm.Spec, saved vmm.Saved) (vm
 	}
 	load := loadParams{SnapshotPath: inJail(stateFile), TrackDirtyPages: true, Resume: true}
 	load.MemBackend.Type, load.MemBackend.Path = "File", jail.Memory
-	return s.start(ctx, jail.FilesOf(spec, false), put("/snapshot/load", load))
+	return s.start(ctx, spec.Shape, jail.FilesOf(spec, false), put("/snapshot/load", load))
 }
 
-func (s *spare) start(ctx context.Context, files []jail.File, setup ...request) (_ vmm.VM, err error) {
-	if s.vm == nil {
+func (s *spare) start(ctx context.Context, shape vmm.Shape, files []jail.File, setup ...request) (vmm.VM, error) {
+	err := s.jail.Fit(shape)
+	if err == nil && s.vm == nil {
 		err = s.spawn(ctx, files)
-	} else {
+	} else if err == nil {
 		err = s.jail.Add(files...)
 	}
 	if err != nil {
 		s.Discard()
 		return nil, err
 	}
-	s.jail.Close()
+	s.vm.shape = shape
 	s.vm.MarkLoading()
 	if err := s.vm.call(ctx, setup...); err != nil {
 		return nil, s.vm.Abandon(err)

@@ -35,6 +35,7 @@ func inJail(file string) string { return filepath.Join(jail.Stage, file) }
 
 type vm struct {
 	*jail.Process
+	shape   vmm.Shape
 	dir     string
 	version string
 	conn    net.Conn // to its API; nil after a failure
@@ -74,6 +75,9 @@ func (v *vm) SaveFull(ctx context.Context) (string, error) {
 }
 
 func (v *vm) snapshot(ctx context.Context, kind, memoryFile string) error {
+	if err := v.AllowSave(needs, v.shape); err != nil {
+		return err
+	}
 	return v.call(ctx, put("/snapshot/create", models.SnapshotCreateParams{
 		SnapshotType: kind, SnapshotPath: new(inJail(stateFile)), MemFilePath: new(inJail(memoryFile)),
 	}))

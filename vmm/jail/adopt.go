@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"agentenv/internal/cgroup"
 	"agentenv/vmm"
 )
 
@@ -59,6 +60,9 @@ func attach(dir, name string) (*Process, error) {
 	}
 	p := &Process{name: name, handle: h}
 	if err = p.takeStreams(); err == nil {
+		p.group, err = cgroup.Of(h.pid)
+	}
+	if err == nil {
 		err = h.signal(unix.SIGCONT)
 	}
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"agentenv/internal/cgroup"
 	"agentenv/vmm"
 )
 
@@ -17,6 +18,7 @@ import (
 type Process struct {
 	name     string
 	handle   *handle
+	group    *cgroup.Group
 	leash    *os.File // the other end of its input
 	console  console
 	timeline vmm.Timeline
@@ -57,6 +59,9 @@ func (p *Process) watch(status func() (unix.WaitStatus, bool)) {
 		p.console.follow()
 		if p.handle.await() == nil {
 			p.fate = describeExit(status())
+			if p.group.Release() {
+				p.fate += " at the hands of the host's OOM killer"
+			}
 		}
 		p.closeControl()
 		p.console.close()

@@ -13,7 +13,7 @@ import (
 // The functions of this file change the calling thread for good.
 
 // build makes the mount namespace, and leaves the thread in it.
-func (j *Jail) build(files []File) (err error) {
+func (j *Jail) build() (err error) {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return fmt.Errorf("make a mount namespace: %w", err)
 	}
@@ -28,14 +28,14 @@ func (j *Jail) build(files []File) (err error) {
 	if err := os.Mkdir(root, 0o700); err != nil {
 		return err
 	}
-	if err := unix.Mount("jail", root, "tmpfs", unix.MS_NOSUID, "mode=755,size=64k"); err != nil {
+	if err := unix.Mount("jail", root, "tmpfs", unix.MS_NOSUID, "mode=755,size=64k,nr_inodes=128"); err != nil {
 		return os.NewSyscallError("mount", err)
 	}
-	system, err := mirrorSystem(root)
+	files, err := j.furnish(root)
 	if err != nil {
 		return err
 	}
-	held, err := hold(append(append(system, File{Name: Stage, Source: j.site.Dir}), files...))
+	held, err := hold(files)
 	defer held.close()
 	if err != nil {
 		return err
@@ -46,13 +46,50 @@ func (j *Jail) build(files []File) (err error) {
 	return pivot(root)
 }
 
-// mirrorSystem copies the links that the dynamic linker may need, and lists the rest of what any VMM needs.
+// furnish makes what needs no mount, and lists the rest.
+func (j *Jail) furnish(root string) (files []File, err error) {
+	if j.plan.Jailer != "" {
+		if err := furnishOuter(root); err != nil {
+			return nil, err
+		}
+	}
+	if !j.plan.Static {
+		if files, err = mirrorSystem(filepath.Join(root, j.prefix())); err != nil {
+			return nil, err
+		}
+	}
+	files = j.within(append(append(files, File{Name: Stage, Source: j.site.Dir}), j.plan.Files...))
+	if j.plan.Jailer != "" {
+		return append(files, File{jailerPath, j.plan.Jailer, true}), nil
+	}
+	for _, device := range append([]string{"/dev/null", "/dev/urandom", "/dev/net/tun"}, j.plan.Devices...) {
+		files = append(files, File{Name: device, Source: device})
+	}
+	return files, nil
+}
+
+// prefix is where the VMM's root is in the jail as it is now.
+func (j *Jail) prefix() string {
+	if j.plan.Jailer != "" && j.process == nil {
+		return innerRoot
+	}
+	return "/"
+}
+
+func (j *Jail) within(files []File) (moved []File) {
+	for _, f := range files {
+		moved = append(moved, File{filepath.Join(j.prefix(), f.Name), f.Source, f.ReadOnly})
+	}
+	return moved
+}
+
+// mirrorSystem copies the links that the dynamic linker may need, and lists the rest.
 func mirrorSystem(root string) (files []File, err error) {
-	for _, path := range []string{"/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/dev/null", "/dev/urandom", "/dev/net/tun"} {
+	for _, path := range []string{"/usr", "/lib", "/lib64", "/etc/ld.so.cache"} {
 		switch target, err := os.Readlink(path); {
 		case errors.Is(err, fs.ErrNotExist):
 		case err != nil:
-			files = append(files, File{Name: path, Source: path})
+			files = append(files, File{path, path, true})
 		default:
 			if err := os.Symlink(target, filepath.Join(root, path)); err != nil {
 				return nil, err
@@ -76,7 +113,7 @@ func pivot(root string) error {
 
 // enter moves the thread into the jail, and takes files along.
 func (j *Jail) enter(files []File) error {
-	held, err := hold(files)
+	held, err := hold(j.within(files))
 	defer held.close()
 	if err != nil {
 		return err
@@ -85,7 +122,13 @@ func (j *Jail) enter(files []File) error {
 		return os.NewSyscallError("unshare", err)
 	}
 	unix.Umask(0o022)
-	if err := unix.Setns(int(j.mounts.Fd()), unix.CLONE_NEWNS); err != nil {
+	join := func(fd int) error { return unix.Setns(fd, unix.CLONE_NEWNS) }
+	if j.process != nil {
+		err = j.process.handle.use(join)
+	} else {
+		err = join(int(j.mounts.Fd()))
+	}
+	if err != nil {
 		return fmt.Errorf("enter the jail: %w", err)
 	}
 	return held.place("/", j.site.UID)

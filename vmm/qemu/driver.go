@@ -15,6 +15,7 @@ import (
 	"regexp"
 	"strings"
 
+	"agentenv/internal/cgroup"
 	"agentenv/internal/sock"
 	"agentenv/vmm"
 	"agentenv/vmm/jail"
@@ -23,16 +24,23 @@ import (
 // Name is this VMM's name in settings and manifests.
 const Name = "qemu"
 
+// needs are its translated code, the tables that go with that, and a pool of up to 64 threads for disks.
+var needs = jail.Needs{MemoryMB: 384, Threads: 128}
+
+// sandbox is QEMU's own seccomp filter, at its strictest.
+const sandbox = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+
 // Driver is the vmm.Driver for QEMU.
 type Driver struct {
 	binary  string
 	version string
+	cgroups *cgroup.Tree
 }
 
 var versionLine = regexp.MustCompile(`version ([0-9]+\.[0-9]+)`)
 
 // New returns a driver for the QEMU on PATH.
-func New(ctx context.Context) (*Driver, error) {
+func New(ctx context.Context, cgroups *cgroup.Tree) (*Driver, error) {
 	binary, err := exec.LookPath("qemu-system-x86_64")
 	if err == nil {
 		binary, err = filepath.EvalSymlinks(binary)
@@ -48,7 +56,7 @@ func New(ctx context.Context) (*Driver, error) {
 	if match == nil {
 		return nil, fmt.Errorf("%s --version printed %q, which names no release", binary, out)
 	}
-	return &Driver{binary: binary, version: string(match[1])}, nil
+	return &Driver{binary: binary, version: string(match[1]), cgroups: cgroups}, nil
 }
 
 // Name implements vmm.Driver.
@@ -61,9 +69,9 @@ func (d *Driver) Version() string { return d.version }
 func (d *Driver) Prepare(_ context.Context, site vmm.Site, _ string, _ bool) (vmm.Spare, error) {
 	var files []jail.File
 	if prefix := filepath.Dir(filepath.Dir(d.binary)); !strings.HasPrefix(d.binary, "/usr/") {
-		files = append(files, jail.File{Name: prefix, Source: prefix})
+		files = append(files, jail.File{Name: prefix, Source: prefix, ReadOnly: true})
 	}
-	j, err := jail.New(site, files...)
+	j, err := jail.New(site, jail.Plan{Name: filepath.Base(d.binary), Cgroups: d.cgroups, Needs: needs, Files: files})
 	if err != nil {
 		return nil, err
 	}
@@ -140,11 +148,17 @@ func (s *spare) Restore(ctx context.Context, spec vmm.Spec, saved vmm.Saved) (vm
 // start runs QEMU with c added to what every VM has, has it load the state at
 // incoming if there is one, and returns once the guest runs.
 func (s *spare) start(ctx context.Context, spec vmm.Spec, incoming string, c jail.Command) (vmm.VM, error) {
+	if err := s.jail.Fit(spec.Shape); err != nil {
+		return nil, err
+	}
 	monitor, err := listenForChild(filepath.Join(s.site.Dir, socketFile))
 	if err != nil {
 		return nil, err
 	}
 	c.Args = append(s.machineArgs(spec.Shape), c.Args...)
+	if !s.site.Unconfined {
+		c.Args = append(c.Args, "-sandbox", sandbox)
+	}
 	c.Extra = append([]*os.File{monitor}, c.Extra...)
 	c.Files = append(jail.FilesOf(spec, true), c.Files...)
 	p, err := s.jail.Start(c)
