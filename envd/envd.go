@@ -23,6 +23,7 @@ import (
 	"agentenv/envd/api"
 	"agentenv/envd/events"
 	"agentenv/envd/identity"
+	"agentenv/envd/process"
 	"agentenv/envd/wire"
 )
 
@@ -51,6 +52,8 @@ type Config struct {
 	Root string
 	// ToolsPath lists the directories that stand in when an image has no shell.
 	ToolsPath []string
+	// Enclosure, if set, is where commands run.
+	Enclosure *process.Enclosure
 }
 
 // Server is the daemon.
@@ -82,7 +85,7 @@ func Listen(cfg Config) (*Server, error) {
 	s.conns.open = map[*hostConn]struct{}{}
 	s.listener = hostListener{TCPListener: l.(*net.TCPListener), host: cfg.Host, conns: &s.conns}
 	s.http.Handler, s.http.ConnContext = http.HandlerFunc(s.dispatch), connContext
-	s.addRoutes(cfg.ToolsPath)
+	s.addRoutes(cfg)
 	return s, nil
 }
 

@@ -349,16 +349,17 @@ func TestTimeoutEndsTheWholeTree(t *testing.T) {
 	const tree = "trap '' HUP; setsid sh -c '" + job + "'; " + job + "; (" + job + "); set -m; (" + job + "); sleep 600 & echo $! >>pids; echo ready >>pids; "
 	_, finished := start(job+"; echo ready >>pids", nil)
 	for _, test := range []struct {
-		last, status string
-		terminal     *pb.PTY
+		last, status, failure string
+		terminal              *pb.PTY
 	}{
-		{"wait", "signal: killed", nil},
-		{"wait", "signal: killed", &pb.PTY{}},
-		{"true", "exit status 0", nil}, // a job holds its output
+		{"wait", "signal: killed", "signal: killed; the command reached its timeout", nil},
+		{"wait", "signal: killed", "signal: killed; the command reached its timeout", &pb.PTY{}},
+		{"true", "exit status 0", "", nil}, // a job holds its output
 	} {
 		c, pids := start(tree+test.last, test.terminal)
 		equal(t, len(pids), 5)
-		equal(t, g.reconnect(c.selector()).wait().end.Status, test.status)
+		end := g.reconnect(c.selector()).wait().end
+		equal(t, []string{end.Status, end.GetError()}, []string{test.status, test.failure})
 		for _, pid := range pids[1:] {
 			eventually(t, fmt.Sprintf("job %s of %v is killed", pid, pids), func() bool { return !running(pid) })
 		}

@@ -16,11 +16,11 @@ import (
 const maxMessage = 64 << 20
 
 // addRoutes adds all that needs the root disk.
-func (s *Server) addRoutes(toolsPath []string) {
+func (s *Server) addRoutes(cfg Config) {
 	// Replies are never compressed: that costs a guest more than it saves.
 	rpc := connect.WithHandlerOptions(connect.WithReadMaxBytes(maxMessage), connect.WithCompressMinBytes(math.MaxInt))
 	fs := files.New(s.identity)
-	s.addRPC(process.New(s.identity, &s.events, toolsPath).Handler(rpc))
+	s.addRPC(process.New(s.identity, &s.events, cfg.ToolsPath, cfg.Enclosure).Handler(rpc))
 	s.addRPC(filesystempb.NewFilesystemHandler(fs, rpc))
 	s.addPlain("POST /files/compose", fs.Compose)
 	s.addPlain("GET /metrics", new(meter).ServeHTTP)

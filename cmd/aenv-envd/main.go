@@ -16,6 +16,7 @@ import (
 	"agentenv/envd"
 	"agentenv/envd/api"
 	"agentenv/envd/boot"
+	"agentenv/envd/process"
 	"agentenv/envd/standin"
 )
 
@@ -38,12 +39,17 @@ func run() error {
 	if err != nil {
 		return err
 	}
+	enclosure, err := process.OpenEnclosure(boot.CommandsCgroup)
+	if err != nil {
+		return err
+	}
 	server, err := envd.Listen(envd.Config{
 		Machine:   machine,
 		Listen:    fmt.Sprintf(":%d", api.Port),
 		Host:      api.GatewayAddr,
 		Root:      "/",
 		ToolsPath: boot.ToolsPath(),
+		Enclosure: enclosure,
 	})
 	if err != nil {
 		return err

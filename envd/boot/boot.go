@@ -65,6 +65,7 @@ func Start() (*Machine, error) {
 		{"supply the stand-ins", supplyStandIns},
 		{"open the kernel's controls", m.openControls},
 		{"free the initramfs", freeInitramfs},
+		{"make the cgroup for commands", encloseCommands},
 	} {
 		if err := step.run(); err != nil {
 			return nil, fmt.Errorf("%s: %w", step.name, err)

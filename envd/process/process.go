@@ -34,6 +34,8 @@ type process struct {
 	backlog *backlog
 	// endsAlone is set if children that hold the output are not waited for.
 	endsAlone bool
+	// kills counts the processes, of any command, that have been killed for memory since it started.
+	kills func() int
 	// signalled is closed once somebody has asked the process to end.
 	signalled     chan struct{}
 	markSignalled func()
@@ -55,19 +57,19 @@ func (p *process) signal(sig syscall.Signal) error {
 func (p *process) run(deadline time.Time, retire func(end *processpb.ProcessEvent)) {
 	spare := p.killAt(deadline)
 	p.relayOutput()
-	spare() // the jobs of a command that has ended live on
+	timedOut := spare() // the jobs of a command that has ended live on
 	p.stdio.closeStdin()
-	end := describeExit(p.child.status)
+	end := describeExit(p.child.status, p.cause(timedOut))
 	retire(end)
 	p.backlog.finish(end)
 	p.stdio.discardRest()
 }
 
 // killAt kills the process's session at deadline, if there is one. spare calls
-// that off, or waits until it is done.
-func (p *process) killAt(deadline time.Time) (spare func()) {
+// that off, or waits until it is done and reports that it came too late.
+func (p *process) killAt(deadline time.Time) (spare func() (late bool)) {
 	if deadline.IsZero() {
-		return func() {}
+		return func() bool { return false }
 	}
 	done := make(chan struct{})
 	timer := time.AfterFunc(time.Until(deadline), func() {
@@ -75,11 +77,31 @@ func (p *process) killAt(deadline time.Time) (spare func()) {
 		p.child.killSession()
 		p.markSignalled()
 	})
-	return func() {
-		if !timer.Stop() {
-			<-done
+	return func() bool {
+		if timer.Stop() {
+			return false
 		}
+		<-done
+		return true
 	}
+}
+
+// causeMark comes between a failed command's status and its cause. Users match on the causes.
+const causeMark = "; "
+
+// cause is what the guest knows of why the process failed, beyond its status.
+func (p *process) cause(timedOut bool) string {
+	status := p.child.status
+	if status.Exited() && status.ExitStatus() == 0 {
+		return ""
+	}
+	if timedOut && status.Signal() == syscall.SIGKILL {
+		return "the command reached its timeout"
+	}
+	if kills := p.kills(); kills > 0 {
+		return fmt.Sprintf("the guest ran out of memory while the command ran, and killed %d of its processes", kills)
+	}
+	return ""
 }
 
 // relayOutput returns once the process has exited and its output is in the backlog.
@@ -110,7 +132,7 @@ func (p *process) relayOutput() {
 }
 
 // describeExit words a status as Go's os package does, which clients match on.
-func describeExit(status syscall.WaitStatus) *processpb.ProcessEvent {
+func describeExit(status syscall.WaitStatus, cause string) *processpb.ProcessEvent {
 	end := &processpb.ProcessEvent_EndEvent{ExitCode: int32(status.ExitStatus()), Exited: status.Exited()}
 	switch {
 	case status.Exited():
@@ -120,7 +142,9 @@ func describeExit(status syscall.WaitStatus) *processpb.ProcessEvent {
 	default:
 		end.Status = fmt.Sprintf("signal: %v", status.Signal())
 	}
-	if end.ExitCode != 0 {
+	if cause != "" {
+		end.Error = new(end.Status + causeMark + cause)
+	} else if end.ExitCode != 0 {
 		end.Error = new(end.Status)
 	}
 	return &processpb.ProcessEvent{Event: &processpb.ProcessEvent_End{End: end}}

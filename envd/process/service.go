@@ -22,6 +22,7 @@ type Service struct {
 	identity  *identity.Store
 	events    *events.Log
 	toolsPath []string
+	enclosure *Enclosure
 	reaper    *reaper
 	table     table
 	backlogs  backlogs
@@ -29,8 +30,8 @@ type Service struct {
 
 // New returns the service, and starts reaping this program's children.
 // toolsPath lists the directories that stand in when an image has no shell.
-func New(id *identity.Store, log *events.Log, toolsPath []string) *Service {
-	s := &Service{identity: id, events: log, toolsPath: toolsPath, reaper: theReaper()}
+func New(id *identity.Store, log *events.Log, toolsPath []string, enclosure *Enclosure) *Service {
+	s := &Service{identity: id, events: log, toolsPath: toolsPath, enclosure: enclosure, reaper: theReaper()}
 	log.OnFirstOwner = s.table.forget // what ran before any sandbox was a build's
 	return s
 }
@@ -59,11 +60,13 @@ func (s *Service) Start(ctx context.Context, req *connect.Request[processpb.Star
 	}
 	s.backlogs.settle()
 	command := commandLine(req.Msg.GetProcess())
+	killsBefore := s.enclosure.kills()
 	p, err := s.spawn(req.Msg, caller)
 	if err != nil {
 		s.events.Add("error", "process did not start", "command", command, "user", caller.Name, "error", err.Error())
 		return err
 	}
+	p.kills = func() int { return s.enclosure.kills() - killsBefore }
 	p.endsAlone = p.stdio.terminal != nil || req.Header().Values(api.EndWithProcessHeader) != nil
 	pid := strconv.Itoa(p.child.pid)
 	s.events.Add("info", "process started", "command", command, "pid", pid, "user", caller.Name)
@@ -89,7 +92,11 @@ func (s *Service) recordEnd(command, pid string, end *processpb.ProcessEvent_End
 	if !end.Exited {
 		level = "warn"
 	}
-	s.events.Add(level, "process ended", "command", command, "pid", pid, "exit", strconv.Itoa(int(end.ExitCode)), "status", end.Status)
+	fields := []string{"command", command, "pid", pid, "exit", strconv.Itoa(int(end.ExitCode)), "status", end.Status}
+	if _, cause, ok := strings.Cut(end.GetError(), causeMark); ok {
+		level, fields = "warn", append(fields, "cause", cause)
+	}
+	s.events.Add(level, "process ended", fields...)
 }
 
 // Connect streams a process's events, from the first output that has reached no reader.

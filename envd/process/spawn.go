@@ -50,7 +50,7 @@ func (s *Service) spawn(req *processpb.StartRequest, caller *identity.Caller) (*
 	if err != nil {
 		return nil, wire.Classify(err)
 	}
-	child, err := s.reaper.start(path, append([]string{config.Cmd}, config.Args...), &syscall.ProcAttr{
+	child, err := s.enclosure.start(s.reaper, path, append([]string{config.Cmd}, config.Args...), &syscall.ProcAttr{
 		Dir:   dir,
 		Env:   envList(env),
 		Files: []uintptr{stdio.theirs[0].Fd(), stdio.theirs[1].Fd(), stdio.theirs[2].Fd()},
