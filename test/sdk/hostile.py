@@ -75,7 +75,8 @@ def harm(sandbox, command):
 
 def endings(sandbox):
     """An out-of-memory kill, another kill and a timeout each read differently."""
-    error = fails(lambda: run(sandbox, "head -c 700M /dev/zero | tail -n 1 | wc -c; exit ${PIPESTATUS[1]}"), CommandExitException)
+    hog = "head -c 700M /dev/zero | tail -n 1 | wc -c; exit ${PIPESTATUS[1]}"
+    error = fails(lambda: run(sandbox, hog), CommandExitException)
     assert error.exit_code == 137 and OUT_OF_MEMORY in error.error, error.error
     error = fails(lambda: run(sandbox, "kill -9 $$"), CommandExitException)
     assert error.error == "signal: killed", error.error
@@ -85,14 +86,18 @@ def endings(sandbox):
 
 
 def cpu(sandbox):
+    def runnable():
+        return int(sandbox.files.read("/proc/loadavg").split()[3].split("/")[0])
+
     with harm(sandbox, f"for i in $(seq 100); do while [ ! -e {STOP} ]; do :; done & done; wait"):
-        until("100 busy processes", lambda: int(sandbox.files.read("/proc/loadavg").split()[3].split("/")[0]) >= 100)
+        until("100 busy processes", lambda: runnable() >= 100)
         assert run(sandbox, "echo served").stdout == "served\n"
 
 
 def memory(sandbox):
     """Files in memory are the worst of it, since no kill frees them."""
-    hoard = "mkdir /hoard && mount -t tmpfs -o size=700m hoard /hoard && exec head -c 700M /dev/zero >/hoard/all"
+    hoard = "mkdir /hoard && mount -t tmpfs -o size=700m hoard /hoard"
+    hoard += " && exec head -c 700M /dev/zero >/hoard/all"
     error = fails(lambda: run(sandbox, hoard, user="root"), CommandExitException)
     assert error.exit_code == -1 and OUT_OF_MEMORY in error.error, error.error
     both_answer(sandbox)
@@ -100,10 +105,13 @@ def memory(sandbox):
 
 
 def disk(sandbox):
-    fill = "for size in 1G 16M 256K; do while fallocate -l $size $(mktemp -p /fill); do :; done; done"
-    error = fails(lambda: run(sandbox, f"mkdir /fill; {fill}; head -c 64M /dev/zero >/fill/rest", user="root"), CommandExitException)
+    fill = """mkdir /fill
+        for size in 1G 16M 256K; do while fallocate -l $size $(mktemp -p /fill); do :; done; done
+        head -c 64M /dev/zero >/fill/rest"""
+    error = fails(lambda: run(sandbox, fill, user="root"), CommandExitException)
     assert "No space left" in error.stderr, error.stderr
-    fails(lambda: sandbox.files.write("/fill/more", "x" * (4 << 20), user="root"), NotEnoughSpaceException)
+    more = "x" * (4 << 20)
+    fails(lambda: sandbox.files.write("/fill/more", more, user="root"), NotEnoughSpaceException)
     both_answer(sandbox)
     run(sandbox, "rm -r /fill", user="root")
 
@@ -119,17 +127,18 @@ def forks(sandbox):
 
 
 def console(sandbox):
-    flood = f"while [ ! -e {STOP} ]; do printf %04000d 0 >/dev/console; printf '<0>%0900d\\n' 0 >/dev/kmsg; done"
-    with harm(sandbox, flood):
+    def sent():
+        ports = sandbox.files.read("/proc/tty/driver/serial", user="root")
+        return int(ports.split("tx:")[1].split()[0])
 
-        def sent():
-            return int(sandbox.files.read("/proc/tty/driver/serial", user="root").split("tx:")[1].split()[0])
-
+    write = "printf %04000d 0 >/dev/console; printf '<0>%0900d\\n' 0 >/dev/kmsg"
+    with harm(sandbox, f"while [ ! -e {STOP} ]; do {write}; done"):
         until("256 KiB on the console", lambda: sent() > 256 << 10)
 
 
 def shell(sandbox):
-    run(sandbox, "mv /bin/bash /bin/bash.kept && echo junk >/bin/bash && chmod +x /bin/bash", user="root")
+    replace = "mv /bin/bash /bin/bash.kept && echo junk >/bin/bash && chmod +x /bin/bash"
+    run(sandbox, replace, user="root")
     error = fails(lambda: run(sandbox, "true"), SandboxException)
     assert "exec format error" in str(error), error
     both_answer(sandbox)
@@ -140,7 +149,7 @@ def shell(sandbox):
 
 
 def lost(sandbox):
-    """The test kills the VMM, which is a fault of the host's. A sandbox's end by its owner reads otherwise."""
+    """The test kills the VMM, as a fault of the host's. A kill by the owner reads otherwise."""
     handle = run(sandbox, "sleep 600", background=True)
     neighbour.kill()
     print("kill the VMM", flush=True)

@@ -16,7 +16,7 @@ import (
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 
-	"agentenv/internal/sock"
+	"agentenv/vmm/jail"
 )
 
 type request struct {
@@ -88,7 +88,7 @@ func (r request) exchange(w io.Writer, replies *bufio.Reader) (err error) {
 // gives no sign when it listens.
 func (v *vm) dial(ctx context.Context) (net.Conn, error) {
 	for start := time.Now(); ; {
-		conn, err := sock.Dial(ctx, filepath.Join(v.dir, socketFile))
+		conn, err := jail.DialStaged(ctx, filepath.Join(v.dir, socketFile))
 		if err == nil {
 			v.CloseAtExit(conn)
 			return conn, nil

@@ -2,7 +2,6 @@ package jail
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"sync"
@@ -128,18 +127,4 @@ func (p *Process) Abandon(err error) error {
 	p.Kill()
 	<-p.done
 	return err
-}
-
-// ReadStaged reads a file of at most limit bytes that the VMM wrote, and does
-// not trust the VMM about what kind of file it is.
-func ReadStaged(path string, limit int64) ([]byte, error) {
-	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	if st, err := f.Stat(); err != nil || !st.Mode().IsRegular() || st.Size() == 0 || st.Size() > limit {
-		return nil, fmt.Errorf("%s is not a regular file of 1 to %d bytes", path, limit)
-	}
-	return io.ReadAll(io.LimitReader(f, limit))
 }

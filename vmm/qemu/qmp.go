@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 
 	"agentenv/internal/ident"
-	"agentenv/internal/sock"
+	"agentenv/vmm/jail"
 )
 
 // qmp is one conversation with QEMU's monitor.
@@ -32,7 +32,7 @@ type message struct {
 // withMonitor gives talk a connection and an id of its own, so that an abandoned
 // reply, which QEMU sends to whoever is connected, is never taken for the next one.
 func (v *vm) withMonitor(ctx context.Context, talk func(*qmp) error) error {
-	conn, err := sock.Dial(ctx, filepath.Join(v.dir, socketFile))
+	conn, err := jail.DialStaged(ctx, filepath.Join(v.dir, socketFile))
 	if err != nil {
 		return err
 	}
