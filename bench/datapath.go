@@ -23,7 +23,7 @@ type DatapathLoad struct {
 
 // DefaultDatapathLoad has many short turns, so that a disturbance spoils few of them.
 func DefaultDatapathLoad() DatapathLoad {
-	return DatapathLoad{Rounds: 60, Turn: 25 * time.Millisecond, Namespaces: 1000}
+	return DatapathLoad{Rounds: 150, Turn: 10 * time.Millisecond, Namespaces: 1000}
 }
 
 // DatapathReport is what RunDatapath found.
@@ -58,20 +58,20 @@ const sameSpeed = 0.98
 type pathWork struct {
 	name    string
 	perStep float64 // in the name's unit
-	step    func(r *pathRig, buffer []byte) error
+	step    func(e pathEnds, buffer []byte) error
 }
 
 const pathChunk = 64 << 10 // which the sockets' buffers hold
 
 var pathWorks = []pathWork{
-	{"round trips a second", 1, func(r *pathRig, b []byte) error {
-		if err := carry(r.guest, r.remote, b[:1]); err != nil {
+	{"round trips a second", 1, func(e pathEnds, b []byte) error {
+		if err := carry(e.guest, e.remote, b[:1]); err != nil {
 			return err
 		}
-		return carry(r.remote, r.guest, b[:1])
+		return carry(e.remote, e.guest, b[:1])
 	}},
-	{"MiB/s sent", float64(pathChunk) / mib, func(r *pathRig, b []byte) error { return carry(r.guest, r.remote, b) }},
-	{"MiB/s received", float64(pathChunk) / mib, func(r *pathRig, b []byte) error { return carry(r.remote, r.guest, b) }},
+	{"MiB/s sent", float64(pathChunk) / mib, func(e pathEnds, b []byte) error { return carry(e.guest, e.remote, b) }},
+	{"MiB/s received", float64(pathChunk) / mib, func(e pathEnds, b []byte) error { return carry(e.remote, e.guest, b) }},
 }
 
 func carry(from, to net.Conn, data []byte) error {
@@ -82,14 +82,23 @@ func carry(from, to net.Conn, data []byte) error {
 	return err
 }
 
-func (w pathWork) rate(r *pathRig, turn time.Duration, buffer []byte) (float64, error) {
-	deadline := time.Now().Add(turn + rigPatience)
-	if err := errors.Join(r.guest.SetDeadline(deadline), r.remote.SetDeadline(deadline)); err != nil {
-		return 0, err
+// warmUpSteps open a connection's windows.
+const warmUpSteps = 50
+
+// rate uses a new connection each time, since TCP's state may favour one for as long as it lasts.
+func (w pathWork) rate(r *pathRig, turn time.Duration, buffer []byte) (_ float64, err error) {
+	var cleanup undo.Stack
+	defer func() { err = errors.Join(err, cleanup.Run()) }()
+	ends, err := r.connect(turn+rigPatience, &cleanup)
+	for i := 0; i < warmUpSteps && err == nil; i++ {
+		err = w.step(ends, buffer)
+	}
+	if err != nil {
+		return 0, fmt.Errorf("%s: %w", w.name, err)
 	}
 	start := time.Now()
 	for steps := 1.0; ; steps++ {
-		if err := w.step(r, buffer); err != nil {
+		if err := w.step(ends, buffer); err != nil {
 			return 0, fmt.Errorf("%s: %w", w.name, err)
 		}
 		if spent := time.Since(start); spent >= turn {
@@ -121,23 +130,21 @@ func RunDatapath(ctx context.Context, load DatapathLoad) (_ *DatapathReport, err
 	report, buffer := &DatapathReport{Load: load}, make([]byte, pathChunk)
 	for _, work := range pathWorks {
 		var rates [len(rigs)][]float64
-		for round := range 1 + load.Rounds {
+		for round := range load.Rounds {
 			for turn := range rigs {
 				i := (round + turn) % len(rigs)
 				rate, err := work.rate(rigs[i], load.Turn, buffer)
 				if err = errors.Join(err, ctx.Err()); err != nil {
 					return nil, err
 				}
-				if round > 0 { // the first opens the windows
-					rates[i] = append(rates[i], rate)
-				}
+				rates[i] = append(rates[i], rate)
 			}
 		}
 		report.Rows = append(report.Rows, newDatapathRow(work.name, rates[0], rates[1], rates[2]))
 	}
 
 	costs, err := rigs[2].network.Profile(func() error {
-		_, err := pathWorks[0].rate(rigs[2], 10*load.Turn, buffer)
+		_, err := pathWorks[0].rate(rigs[2], 25*load.Turn, buffer)
 		return err
 	})
 	for _, c := range costs {
@@ -164,7 +171,7 @@ func newDatapathRow(work string, nat, tcx, crowded []float64) DatapathRow {
 
 // Print writes the report as tables.
 func (r *DatapathReport) Print(w io.Writer) error {
-	fmt.Fprintf(w, "From a sandbox to the internet: one connection with native ends, medians of %d turns of %v\n", r.Load.Rounds, r.Load.Turn)
+	fmt.Fprintf(w, "From a sandbox to the internet: one connection at a time, with native ends, medians of %d turns of %v\n", r.Load.Rounds, r.Load.Turn)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(table, "\tnftables NAT\ttcx\t/ nftables\ttcx, %d namespaces\t/ tcx\ttargets\n", r.Load.Namespaces)
 	for _, row := range r.Rows {

@@ -19,15 +19,16 @@ import (
 	"agentenv/internal/undo"
 )
 
-// pathRig is one connection through four namespaces of its own, joined by veths:
+// pathRig is a path through four namespaces of its own, joined by veths:
 //
 //	guest ── sandbox ── node ── internet
 //
 // The guest is native, so a veth stands for the tap.
 type pathRig struct {
-	node          *nettest.Host
-	network       *ebpf.Network // nil where nftables does the work
-	guest, remote net.Conn
+	node     *nettest.Host
+	network  *ebpf.Network // nil where nftables does the work
+	listener net.Listener  // on the internet
+	inGuest  func(func() error) error
 }
 
 const rigPatience = 10 * time.Second
@@ -35,7 +36,6 @@ const rigPatience = 10 * time.Second
 // newPathRig calls furnish in the node's namespace. That returns a way to run in the guest's.
 func newPathRig(cleanup *undo.Stack, furnish func(*pathRig) (inGuest func(func() error) error, err error)) (*pathRig, error) {
 	r := new(pathRig)
-	var listener net.Listener
 	err := osthread.Run(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return os.NewSyscallError("unshare", err)
@@ -43,32 +43,38 @@ func newPathRig(cleanup *undo.Stack, furnish func(*pathRig) (inGuest func(func()
 		if r.node, err = addRigHost("203.0.113.2/24", cleanup); err != nil {
 			return err
 		}
-		listener, err = net.Listen("tcp4", netip.AddrPortFrom(r.internet(), 0).String())
+		r.listener, err = net.Listen("tcp4", netip.AddrPortFrom(r.internet(), 0).String())
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	defer listener.Close()
-	err = r.node.Do(func() error {
-		inGuest, err := furnish(r)
-		if err != nil {
-			return err
-		}
-		return inGuest(func() (err error) {
-			r.guest, err = net.DialTimeout("tcp4", listener.Addr().String(), rigPatience)
-			return err
-		})
+	cleanup.Push(r.listener.Close)
+	return r, r.node.Do(func() (err error) {
+		r.inGuest, err = furnish(r)
+		return err
+	})
+}
+
+// pathEnds is a connection through a rig.
+type pathEnds struct{ guest, remote net.Conn }
+
+// connect makes a connection that fails after patience.
+func (r *pathRig) connect(patience time.Duration, cleanup *undo.Stack) (e pathEnds, err error) {
+	err = r.inGuest(func() (err error) {
+		e.guest, err = net.DialTimeout("tcp4", r.listener.Addr().String(), patience)
+		return err
 	})
 	if err != nil {
-		return nil, err
+		return e, err
 	}
-	cleanup.Push(r.guest.Close)
-	if r.remote, err = listener.Accept(); err != nil {
-		return nil, err
+	cleanup.Push(e.guest.Close)
+	if e.remote, err = r.listener.Accept(); err != nil {
+		return e, err
 	}
-	cleanup.Push(r.remote.Close)
-	return r, nil
+	cleanup.Push(e.remote.Close)
+	deadline := time.Now().Add(patience)
+	return e, errors.Join(e.guest.SetDeadline(deadline), e.remote.SetDeadline(deadline))
 }
 
 func (r *pathRig) internet() netip.Addr { return r.node.NodeAddr() }
