@@ -28,7 +28,7 @@ type NetworkLoad struct {
 func DefaultNetworkLoad() NetworkLoad {
 	return NetworkLoad{
 		Parts: []string{PartProxy, PartDatapath}, Datapath: DefaultDatapathLoad(),
-		Proxy: ProxyLoad{Rounds: 5, Turn: time.Second, Connections: 64, Streams: 4},
+		Proxy: ProxyLoad{Rounds: 9, Turn: 500 * time.Millisecond, Connections: 64, Streams: 4},
 	}
 }
 

@@ -3,6 +3,7 @@ package bench
 import (
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"text/tabwriter"
 )
@@ -42,43 +43,50 @@ func (r *ProxyReport) add(work Workload, contenders []contender, samples map[str
 	if work == Requests {
 		unit = 1000
 	}
-	var own ProxyRow
-	var peerRates, peerCosts []float64
+	rates, costs := map[string][]float64{}, map[string][]float64{}
+	var steered uint64
 	for _, c := range contenders {
 		row := ProxyRow{Name: c.name}
-		var rates, costs []float64
 		for _, s := range samples[c.name] {
 			units := float64(s.Done) / unit
-			rates, costs = append(rates, units/s.Seconds), append(costs, s.Busy/units)
+			rates[c.name], costs[c.name] = append(rates[c.name], units/s.Seconds), append(costs[c.name], s.Busy/units)
 			if row.FastPathBytes += s.steered; work != Requests {
 				row.Bytes += s.Total
 			}
 		}
-		row.PerSecond, row.Slowest, row.Fastest, row.CPUSeconds = median(rates), slices.Min(rates), slices.Max(rates), median(costs)
-		table.Rows = append(table.Rows, row)
-		if _, isPeer := r.Peers[c.name]; isPeer {
-			peerRates, peerCosts = append(peerRates, row.PerSecond), append(peerCosts, row.CPUSeconds)
-		} else if c.name == ours {
-			own = row
-		}
+		own := rates[c.name]
+		row.PerSecond, row.Slowest, row.Fastest, row.CPUSeconds = median(own), slices.Min(own), slices.Max(own), median(costs[c.name])
+		table.Rows, steered = append(table.Rows, row), steered+row.FastPathBytes
 	}
-	if len(peerRates) > 0 {
-		rate, cost := own.PerSecond/slices.Max(peerRates), own.CPUSeconds/slices.Min(peerCosts)
+	if len(r.Peers) > 0 {
+		rate, cost := math.Inf(1), 0.0
+		for peer := range r.Peers {
+			rate, cost = min(rate, ratioByRound(rates[ours], rates[peer])), max(cost, ratioByRound(costs[ours], costs[peer]))
+		}
 		table.Checks = []Check{{fmt.Sprintf("at least the better peer's rate: %.2fx", rate), rate >= 1}}
 		if work == Download || work == Tunnel {
 			table.Checks = append(table.Checks, Check{
-				fmt.Sprintf("fast path under %gx the better peer's CPU: %.2fx", fastPathCPU, cost), cost < fastPathCPU && own.FastPathBytes > 0,
+				fmt.Sprintf("fast path under %gx the better peer's CPU: %.2fx", fastPathCPU, cost), cost < fastPathCPU && steered > 0,
 			})
 		}
 	}
 	r.Tables = append(r.Tables, table)
 }
 
+// ratioByRound sets each turn against its neighbour in time, so that a change in the host's speed cancels out.
+func ratioByRound(own, peer []float64) float64 {
+	var ratios []float64
+	for round := range own {
+		ratios = append(ratios, own[round]/max(peer[round], math.SmallestNonzeroFloat32))
+	}
+	return median(ratios)
+}
+
 // Print writes a table for each workload.
 func (r *ProxyReport) Print(w io.Writer) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(table, "\nProxies, from loopback to a native server behind a sandbox's network: medians of %d turns of %v.\n", r.Load.Rounds, r.Load.Turn)
-	fmt.Fprintln(table, "CPU is that of every core in use, the client's and the server's work included.")
+	fmt.Fprintln(table, "CPU is that of every core in use, the client's and the server's work included. A verdict has the median of the rounds' ratios.")
 	for _, t := range r.Tables {
 		if t.Workload == Requests {
 			fmt.Fprintf(table, "\nrequests of %d bytes, %d at once\tthousand/s\trange\tCPU µs each\n", smallBody, r.Load.Connections)

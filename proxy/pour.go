@@ -95,17 +95,18 @@ func pourOnce(sink syscall.RawConn, source int, n int64) (size int64, readErr, w
 	return size, nil, nil
 }
 
+// splice does not tell Go's scheduler, for the reason that a wire does not.
 func splice(from, to int, n int64) (int64, error) {
 	for {
-		moved, err := unix.Splice(from, nil, to, nil, int(n), unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK)
+		moved, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(n), unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK)
 		switch {
-		case errors.Is(err, unix.EINTR):
-		case err != nil:
-			return 0, err
+		case errno == unix.EINTR:
+		case errno != 0:
+			return 0, errno
 		case moved == 0:
 			return 0, io.EOF
 		default:
-			return moved, nil
+			return int64(moved), nil
 		}
 	}
 }

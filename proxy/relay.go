@@ -49,16 +49,16 @@ const (
 )
 
 func (s *Server) serveGuest(c *client, to destination) bool {
-	head := &c.ctx.Request.Header
-	guest, refused := s.connect(head, to)
-	if refused != nil {
+	head, x, guest := &c.ctx.Request.Header, &c.current, &c.line
+	if refused := s.connect(guest, head, to); refused != nil {
 		return c.decline(refused)
 	}
 	c.requestHead = guestHead(c.requestHead[:0], head, s.apiKey, guest.mask)
 	for {
-		x := &exchange{client: c, server: s, to: to, guest: guest, toGuest: tolerant{w: guest.socket}}
+		*x = exchange{client: c, server: s, to: to, guest: guest, toGuest: tolerant{w: c.wires.toGuest.to(guest.socket)}}
 		switch x.run() {
 		case nextRequest:
+			guest.vm = nil // or an idle client would keep a stopped machine in memory
 			c.expectNext()
 			return true
 		case sameRequest:
@@ -75,12 +75,12 @@ func (s *Server) serveGuest(c *client, to destination) bool {
 // run disposes of the guest's connection.
 func (x *exchange) run() (result outcome) {
 	x.replies = readers.Get().(*bufio.Reader)
-	x.replies.Reset(x.guest.socket)
+	x.replies.Reset(x.wires.fromGuest.to(x.guest.socket))
 	x.sendRequest()
 	reusable := false
 	if _, err := x.replies.Peek(1); err == nil {
 		result, reusable = x.relayReply()
-	} else if x.mayRepeat() {
+	} else if x.guest.reused && isRepeatable(&x.ctx.Request.Header) {
 		result = sameRequest
 	} else {
 		x.explain(err)
@@ -111,9 +111,8 @@ func (x *exchange) releaseReplies() {
 	}
 }
 
-func (x *exchange) mayRepeat() bool {
-	head := &x.ctx.Request.Header
-	return x.guest.reused && (head.IsGet() || head.IsHead() || head.IsOptions()) && requestLength(head) == 0
+func isRepeatable(head *fasthttp.RequestHeader) bool {
+	return (head.IsGet() || head.IsHead() || head.IsOptions()) && requestLength(head) == 0
 }
 
 // sendRequest passes a small request on at once, and begins to pass on any other.

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"time"
+	"unicode"
 
 	"github.com/valyala/fasthttp"
 
@@ -46,13 +47,17 @@ type destination struct {
 func splitHost(host []byte) (id, port []byte, ok bool) {
 	label, _, dotted := bytes.Cut(host, []byte("."))
 	port, id, _ = bytes.Cut(label, []byte("-"))
-	notDigit := func(r rune) bool { return r < '0' || r > '9' }
-	notAlphanumeric := func(r rune) bool { return notDigit(r) && (r|0x20 < 'a' || r|0x20 > 'z') }
-	return id, port, dotted && len(id) > 0 && len(port) > 0 && !bytes.ContainsFunc(port, notDigit) && !bytes.ContainsFunc(id, notAlphanumeric)
+	ok = dotted && len(id) > 0 && len(port) > 0
+	for i, b := range label {
+		digit, letter := '0' <= b && b <= '9', 'a' <= b|0x20 && b|0x20 <= 'z'
+		ok = ok && (digit || i == len(port) || i > len(port) && letter)
+	}
+	return id, port, ok
 }
 
 // route goes by host name, then by headers, and last by a signed URL's signature.
-func (s *Server) route(h *fasthttp.RequestHeader) (destination, *refusal) {
+// last is the sandbox of the connection's last request, which saves copying its id.
+func (s *Server) route(h *fasthttp.RequestHeader, last string) (destination, *refusal) {
 	id, port, named := splitHost(h.Host())
 	if !named {
 		id, port = h.Peek(headerSandboxID), h.Peek(headerSandboxPort)
@@ -70,10 +75,13 @@ func (s *Server) route(h *fasthttp.RequestHeader) (destination, *refusal) {
 	if number == api.Port && isPreflight(h) { // answered here, so that a page may go on to hear that the sandbox is gone
 		return destination{}, nil
 	}
-	if named {
-		return destination{strings.ToLower(string(id)), uint16(number)}, nil
+	if named && bytes.ContainsFunc(id, unicode.IsUpper) {
+		id = bytes.ToLower(id)
 	}
-	return destination{string(id), uint16(number)}, nil
+	if string(id) != last {
+		last = string(id)
+	}
+	return destination{last, uint16(number)}, nil
 }
 
 // signedURL is a request for /files that carries its own authority.
@@ -130,14 +138,14 @@ func mayWake(h *fasthttp.RequestHeader, to destination, info sandbox.Info) bool 
 	return ok && url.signedWith(info.AccessToken) && !url.expired()
 }
 
-// connect checks the request's right to its destination, and dials it.
-func (s *Server) connect(h *fasthttp.RequestHeader, to destination) (*guest, *refusal) {
+// connect checks the request's right to its destination, and dials it as g.
+func (s *Server) connect(g *guest, h *fasthttp.RequestHeader, to destination) *refusal {
 	info, err := s.sandboxes.Get(to.sandboxID)
 	if err != nil {
-		return nil, to.absent(err)
+		return to.absent(err)
 	}
 	if info.Private && to.port != api.Port && !same(h.Peek(headerTrafficToken), info.TrafficToken) {
-		return nil, to.refuse(fasthttp.StatusForbidden, "The sandbox is private, and the "+headerTrafficToken+" header is missing or wrong")
+		return to.refuse(fasthttp.StatusForbidden, "The sandbox is private, and the "+headerTrafficToken+" header is missing or wrong")
 	}
 	// A pause may come between finding the machine and dialling it.
 	for range 3 {
@@ -145,27 +153,27 @@ func (s *Server) connect(h *fasthttp.RequestHeader, to destination) (*guest, *re
 		vm, err = s.sandboxes.Serving(to.sandboxID)
 		if errors.Is(err, sandbox.ErrPaused) && info.AutoResume {
 			if !mayWake(h, to, info) {
-				return nil, to.refuse(fasthttp.StatusUnauthorized, "The sandbox is paused, and only its access token wakes it")
+				return to.refuse(fasthttp.StatusUnauthorized, "The sandbox is paused, and only its access token wakes it")
 			}
 			vm, err = s.sandboxes.Wake(to.sandboxID)
 		}
 		if err != nil {
 			break
 		}
-		g := &guest{vm: vm, tryLoopback: !info.HideLoopback}
-		if g.conn = vm.Reuse(to.port); g.conn != nil {
+		*g = guest{vm: vm, tryLoopback: !info.HideLoopback}
+		if g.conn = vm.Reuse(to.port, isRepeatable(h)); g.conn != nil {
 			g.socket, g.reused = g.conn, true
 		} else {
 			err = g.dial(to.port)
 		}
 		if err == nil {
-			return g, g.prepare(to, &info.Options, h.Host())
+			return g.prepare(to, &info.Options, h.Host())
 		}
 		if !errors.Is(err, machine.ErrStopped) {
-			return nil, to.badPort(portNotOpen)
+			return to.badPort(portNotOpen)
 		}
 	}
-	return nil, to.absent(err)
+	return to.absent(err)
 }
 
 // guest is a connection to a guest's port, for one request.

@@ -123,7 +123,9 @@ func (s *Server) Serve(l *net.TCPListener, config *tls.Config) {
 			time.Sleep(100 * time.Millisecond)
 			continue
 		}
-		s.admit(&client{tcp: conn, conn: conn, r: bufio.NewReaderSize(conn, bufferSize), w: bufio.NewWriter(conn)}, config)
+		c := &client{tcp: conn, conn: conn}
+		c.r, c.w = bufio.NewReaderSize(c.wires.fromClient.to(conn), bufferSize), bufio.NewWriter(c.wires.toClient.to(conn))
+		s.admit(c, config)
 	}
 }
 
@@ -188,6 +190,9 @@ type client struct {
 	requestHead, replyHead []byte    // kept for their room
 	idleFrom               time.Time // when the deadline was set, if it is idleTimeout
 	alarm                  alarm
+	current                exchange // these two are set afresh for each request to a guest
+	line                   guest
+	wires                  struct{ fromClient, toClient, fromGuest, toGuest wire }
 }
 
 // within gives reads and writes d from now, or for ever if it is zero.
@@ -229,7 +234,7 @@ func (s *Server) serveOne(c *client) bool {
 		}
 		return c.hangUp(refuse(fasthttp.StatusBadRequest, "the request is not valid HTTP/1.1"))
 	}
-	to, refused := s.route(&c.ctx.Request.Header)
+	to, refused := s.route(&c.ctx.Request.Header, c.current.to.sandboxID)
 	switch {
 	case refused != nil:
 		return c.decline(refused)

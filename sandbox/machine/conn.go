@@ -84,6 +84,9 @@ func (c *Conn) Close() error {
 	return c.TCPConn.Close()
 }
 
+// SyscallConn is the TCPConn's, made once.
+func (c *Conn) SyscallConn() (syscall.RawConn, error) { return c.raw, nil }
+
 // OnStop has stopped called when the machine stops, unless c is closed first. It must not block.
 func (c *Conn) OnStop(stopped func()) {
 	c.owner.mu.Lock()

@@ -1,7 +1,6 @@
 package machine
 
 import (
-	"errors"
 	"slices"
 	"time"
 
@@ -17,6 +16,7 @@ const (
 	envdIdleTime  = 5 * time.Minute
 	maxIdle       = 512
 	userIdleTime  = time.Second
+	moment        = 10 * time.Millisecond
 )
 
 // A user's server may serve one connection at a time, and an idle one would then
@@ -37,18 +37,19 @@ type service struct {
 	keepsAlive      bool
 }
 
-// Reuse returns an idle connection to a port of the guest, or nil.
-func (m *Machine) Reuse(port uint16) *Conn {
+// Reuse returns an idle connection to a port of the guest, or nil. For a caller
+// who can try again, one that was in use a moment ago is not checked.
+func (m *Machine) Reuse(port uint16, canRepeat bool) *Conn {
 	m.noteDial()
-	return m.conns.take(port)
+	return m.conns.take(port, canRepeat)
 }
 
-func (c *connections) takeIdle() *Conn { return c.take(api.Port) }
+func (c *connections) takeIdle() *Conn { return c.take(api.Port, false) }
 
-func (c *connections) take(port uint16) *Conn {
+func (c *connections) take(port uint16, canRepeat bool) *Conn {
 	for {
 		conn := c.pop(port)
-		if conn == nil || conn.fresh(time.Now()) && conn.quiet() {
+		if conn == nil || canRepeat && time.Since(conn.idleSince) < moment || conn.fresh(time.Now()) && conn.quiet() {
 			return conn
 		}
 		conn.drop()
@@ -80,8 +81,9 @@ func (c *Conn) fresh(now time.Time) bool {
 // quiet reports whether the peer has neither closed the connection nor sent anything.
 func (c *Conn) quiet() (quiet bool) {
 	return c.raw.Control(func(fd uintptr) {
-		_, _, err := unix.Recvfrom(int(fd), make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
-		quiet = errors.Is(err, unix.EAGAIN)
+		// It asks for no bytes. The call cannot block, so Go's scheduler need not know.
+		_, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, fd, 0, 0, unix.MSG_PEEK|unix.MSG_DONTWAIT, 0, 0)
+		quiet = errno == unix.EAGAIN
 	}) == nil && quiet
 }
 

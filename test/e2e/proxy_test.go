@@ -16,6 +16,7 @@ import (
 	"github.com/coder/websocket"
 
 	"agentenv/envd/api"
+	"agentenv/internal/testenv"
 )
 
 // service listens on every address at 8080 and 8082, and on loopback alone at
@@ -55,6 +56,9 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\nfirst\n\r\n")
             self.rfile.read()
             open("left", "w").close()
+        elif self.path == "/events":
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n6\r\nfirst\n\r\n")
+            self.rfile.read()
         elif self.path == "/makeshift":
             self.wfile.write(b"HTTP/1.1 200 OK\nContent-Length: 2\n\nhi")
         elif self.path == "/garbage":
@@ -133,6 +137,7 @@ func TestProxy(t *testing.T) {
 	b := s.createService(nil, "")
 	b.checkRequests()
 	b.checkTunnels()
+	b.checkFastPath()
 	b.checkEndings()
 
 	private := s.createService(object{
@@ -215,6 +220,57 @@ func (b box) checkTunnels() {
 	wantRest(t, halfClosed, "101 Switching", "\r\n\r\nbye")
 }
 
+// awaitSteered waits until the fast path has that many streams. With TLS there is no such path.
+func (s *server) awaitSteered(streams int) {
+	if strings.HasPrefix(s.URL, "https") {
+		return
+	}
+	want := fmt.Sprintf(`aenv_proxy_streams{path="fast"} %d`+"\n", streams)
+	testenv.Eventually(s.t, func() error {
+		if _, metrics := s.send("GET", "/metrics", "", "X-API-Key", s.Key); !strings.Contains(metrics, want) {
+			return fmt.Errorf("the metrics lack %s", want)
+		}
+		return nil
+	})
+}
+
+// checkFastPath has a real guest's packets steered: a file for a reader that stalls, and a tunnel that is half-closed.
+func (b box) checkFastPath() {
+	s, t := b.s, b.s.t
+	sum := b.run("head -c 1M /dev/urandom >/tmp/part; for i in $(seq 12); do echo $i; cat /tmp/part; done | tee /tmp/large | sha256sum")
+	req, err := http.NewRequestWithContext(t.Context(), "GET", s.URL+"/files?path=/tmp/large", nil)
+	must(t, err)
+	req.Host, req.Header = b.host(api.Port), http.Header{"X-Access-Token": {b.AccessToken}, "Accept-Encoding": {"identity"}}
+	resp, err := s.HTTP.Do(req)
+	must(t, err)
+	defer resp.Body.Close()
+	got := sha256.New()
+	_, err = io.CopyN(got, resp.Body, 2<<20)
+	must(t, err)
+
+	tunnel := b.sendRaw("GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: k\r\n\r\n\x81\x85\x00\x00\x00\x00early")
+	b.run("true") // the file's reader stalls meanwhile
+	_, err = io.Copy(got, resp.Body)
+	must(t, errors.Join(err, resp.Body.Close()))
+	equal(t, fmt.Sprintf("%x", got.Sum(nil)), strings.Fields(sum)[0])
+
+	s.awaitSteered(1)
+	frames := strings.Repeat("\x81\xe4\x00\x00\x00\x00"+strings.Repeat("x", 100), 200)
+	_, err = io.WriteString(tunnel, frames)
+	must(t, errors.Join(err, tunnel.CloseWrite()))
+	wantRest(t, tunnel, "EARLY"+strings.Repeat("\x81\x64"+strings.Repeat("X", 100), 200)+"bye")
+	s.awaitSteered(0)
+	_, metrics := s.send("GET", "/metrics", "", "X-API-Key", s.Key)
+	if want := fmt.Sprintf(`aenv_proxy_fast_path_bytes_total{to="guest"} %d`+"\n", len(frames)); !strings.Contains(metrics, want) {
+		t.Errorf("the metrics lack %s", want)
+	}
+	for line := range strings.Lines(metrics) {
+		if strings.HasPrefix(line, "aenv_proxy") {
+			t.Log(strings.TrimSpace(line))
+		}
+	}
+}
+
 // checkEndings has the guest hear of a client's departure, and a client of the guest's. It kills b.
 func (b box) checkEndings() {
 	t := b.s.t
@@ -230,8 +286,10 @@ func (b box) checkEndings() {
 		b.resume()
 		framed, _ := b.openStream("/stream")
 		unframed, _ := b.openStream("/unframed")
+		events, _ := b.openStream("/events")
+		b.s.awaitSteered(2)
 		end()
-		for _, rest := range []io.Reader{framed, unframed} {
+		for _, rest := range []io.Reader{framed, unframed, events} {
 			if _, err := io.ReadAll(rest); err == nil {
 				t.Fatal("a stream that was cut off ended as if it were whole")
 			}
