@@ -247,13 +247,13 @@ func (b box) checkFastPath() {
 	got := sha256.New()
 	_, err = io.CopyN(got, resp.Body, 2<<20)
 	must(t, err)
-
-	tunnel := b.sendRaw("GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: k\r\n\r\n\x81\x85\x00\x00\x00\x00early")
-	b.run("true") // the file's reader stalls meanwhile
+	b.run("true") // the reader stalls meanwhile
 	_, err = io.Copy(got, resp.Body)
 	must(t, errors.Join(err, resp.Body.Close()))
 	equal(t, fmt.Sprintf("%x", got.Sum(nil)), strings.Fields(sum)[0])
 
+	s.awaitSteered(0)
+	tunnel := b.sendRaw("GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: k\r\n\r\n\x81\x85\x00\x00\x00\x00early")
 	s.awaitSteered(1)
 	frames := strings.Repeat("\x81\xe4\x00\x00\x00\x00"+strings.Repeat("x", 100), 200)
 	_, err = io.WriteString(tunnel, frames)
@@ -263,11 +263,6 @@ func (b box) checkFastPath() {
 	_, metrics := s.send("GET", "/metrics", "", "X-API-Key", s.Key)
 	if want := fmt.Sprintf(`aenv_proxy_fast_path_bytes_total{to="guest"} %d`+"\n", len(frames)); !strings.Contains(metrics, want) {
 		t.Errorf("the metrics lack %s", want)
-	}
-	for line := range strings.Lines(metrics) {
-		if strings.HasPrefix(line, "aenv_proxy") {
-			t.Log(strings.TrimSpace(line))
-		}
 	}
 }
 
