@@ -50,11 +50,16 @@ type Flow struct {
 func (s *Steerer) Steer(ctx context.Context, stream Stream) (_ *Flow, err error) {
 	f := &Flow{stream: stream, sockets: [2]socket{{stream.Client}, {stream.Guest}}, ended: make(chan struct{}, 1)}
 	defer f.teardown.OnError(&err)
+	index, ok := s.take(f) // first, since an open flow keeps the programs on their links
+	if !ok {
+		return nil, ErrBusy
+	}
+	f.teardown.Do(func() { s.giveBack(index) })
 	ends, err := s.describe(f)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.enter(f, ends); err != nil {
+	if err := s.enter(f, index, ends); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, maxAttempt)
@@ -97,13 +102,8 @@ func (s *Steerer) describe(f *Flow) (ends [2]bpfEnd, err error) {
 	return ends, nil
 }
 
-// enter gives f a place in the table, and has the programs watch it.
-func (s *Steerer) enter(f *Flow, ends [2]bpfEnd) error {
-	index, ok := s.take(f)
-	if !ok {
-		return ErrBusy
-	}
-	f.teardown.Do(func() { s.giveBack(index) })
+// enter fills in f's place in the table, and has the programs watch it.
+func (s *Steerer) enter(f *Flow, index uint32, ends [2]bpfEnd) error {
 	f.shared = &s.table[index]
 	f.shared.Ends = ends
 	f.set(bpfStateWATCHED)
@@ -133,6 +133,9 @@ func (s *Steerer) giveBack(index uint32) {
 	defer s.flows.Unlock()
 	delete(s.flows.open, index)
 	s.flows.free = append(s.flows.free, index)
+	if len(s.flows.open) == 0 {
+		s.flows.lull.Reset(linkLinger)
+	}
 }
 
 func (f *Flow) set(state bpfState) { atomic.StoreUint32((*uint32)(&f.shared.State), uint32(state)) }

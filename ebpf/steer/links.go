@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"time"
 
 	cilium "github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -15,12 +16,14 @@ import (
 )
 
 // links are the network links that have the programs. Attaching and detaching
-// wait for the kernel's readers, so a link keeps them between streams.
+// wait for the kernel's readers, so they stay for a while after the last stream.
 type links struct {
 	sync.Mutex
 	known map[int]bool
 	held  []link.Link // on clients' links, which outlast the server
 }
+
+const linkLinger = 3 * time.Second
 
 // maxKnown bounds what is remembered of guests' links, which go unannounced.
 const maxKnown = 1 << 16
@@ -72,8 +75,8 @@ func (s *Steerer) attach(index int, side bpfSide) error {
 	return nil
 }
 
-// hold attaches a program until Close. With a pin it outlasts a crash, and so
-// the resets of the dying sockets still reach the peers.
+// hold attaches a program to a client's link. With a pin it outlasts a crash, and
+// so the resets of the dying sockets still reach the peers.
 func (s *Steerer) hold(options link.TCXOptions, name string) error {
 	s.links.held = slices.DeleteFunc(s.links.held, func(l link.Link) bool {
 		info, err := l.Info()
@@ -92,12 +95,19 @@ func (s *Steerer) hold(options link.TCXOptions, name string) error {
 
 func release(l link.Link) error { return errors.Join(l.Unpin(), l.Close()) }
 
-func (l *links) close() (err error) {
-	l.Lock()
-	defer l.Unlock()
-	for _, held := range l.held {
+// detachIfIdle takes the programs off clients' links, unless a flow is open.
+func (s *Steerer) detachIfIdle() (err error) {
+	s.links.Lock()
+	defer s.links.Unlock()
+	s.flows.Lock()
+	open := len(s.flows.open)
+	s.flows.Unlock()
+	if open > 0 {
+		return nil
+	}
+	for _, held := range s.links.held {
 		err = errors.Join(err, release(held))
 	}
-	l.held, l.known = nil, nil
+	s.links.held, s.links.known = nil, nil
 	return err
 }

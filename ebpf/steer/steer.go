@@ -11,7 +11,7 @@
 //   - A packet goes only to the other connection of its own stream.
 //   - An attempt that fails leaves the relay working, and has lost nothing.
 //
-// Steerer.links is held while a program is attached. No lock is taken under another.
+// Lock order: Steerer.links, which is held while a program is attached, then Steerer.flows.
 package steer
 
 import (
@@ -21,6 +21,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 	"unsafe"
 
 	cilium "github.com/cilium/ebpf"
@@ -55,6 +56,7 @@ type Steerer struct {
 		sync.Mutex
 		free []uint32 // oldest first
 		open map[uint32]*Flow
+		lull *time.Timer // runs from the end of the last
 	}
 }
 
@@ -70,7 +72,9 @@ func Open(pins string) (_ *Steerer, err error) {
 	if err := s.pin(); err != nil {
 		return nil, fmt.Errorf("pin the eBPF programs: %w", err)
 	}
-	s.teardown.Push(s.links.close)
+	s.teardown.Push(s.detachIfIdle)
+	s.flows.lull = time.AfterFunc(linkLinger, func() { _ = s.detachIfIdle() }) // what stays attached only passes packets on
+	s.teardown.Do(func() { s.flows.lull.Stop() })
 	if err := s.mapTable(); err != nil {
 		return nil, fmt.Errorf("map the table of streams: %w", err)
 	}
