@@ -21,7 +21,7 @@ SHORT := -short
 TEST = AENV_GUEST_DIR=$(CACHE)/guest gotestsum --format $(FORMAT) -- -count=1 -timeout 90m $(SHORT)
 FORMAT := pkgname
 GUEST_TESTS := ./vmm ./test/e2e
-LAB_TESTS := ./ublk/... $(GUEST_TESTS)
+LAB_TESTS := ./ublk/... ./ebpf ./ebpf/steer ./internal/cgroup $(GUEST_TESTS)
 
 .PHONY: build run test test-full lab soak lint unit e2e test-setup
 .NOTPARALLEL:
