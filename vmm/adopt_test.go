@@ -134,8 +134,8 @@ func (d *doomed) dieHolding() {
 func awaitState(t *testing.T, pid int, state string) {
 	t.Helper()
 	testenv.Eventually(t, func() error {
-		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-		if strings.Contains(string(status), "State:\t"+state) || state == "Z" && err != nil {
+		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		if strings.Contains(string(status), "State:\t"+state) || state == "Z" && len(status) == 0 {
 			return nil
 		}
 		return fmt.Errorf("process %d is not in state %s: %s", pid, state, status)
