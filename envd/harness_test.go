@@ -15,6 +15,7 @@ import (
 	"reflect"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -71,6 +72,7 @@ func (m *machine) Freeze() (func() error, error) {
 
 // guest is a daemon on loopback, with clients. Its accounts are root and user.
 type guest struct {
+	closes *atomic.Int32 // of the connections of a guest from dialing
 	*testing.T
 	machine                           *machine
 	addr, url, root, home, etc, tools string

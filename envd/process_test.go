@@ -303,7 +303,11 @@ func TestListAndKill(t *testing.T) {
 
 func TestConnect(t *testing.T) {
 	g := newPromptGuest(t)
-	first := g.start(script("echo before; read x; echo $x; exit 4")).expect("before")
+	first := g.start(script("echo before; read x; echo $x >&2; read x; echo $x; exit 4")).expect("before")
+	// Output may be repeated to a reader that attaches just as it is sent. Once more has followed, it is not.
+	call(g, g.process.SendInput, stdin(first, "more\n"))
+	_, err := first.next()
+	check(t, err)
 	second, err := g.connect(first.selector())
 	check(t, err)
 	third, err := g.connect(first.selector())

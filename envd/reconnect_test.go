@@ -10,6 +10,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -27,7 +28,15 @@ const (
 )
 
 // promptConn acknowledges what it reads at once, as the proxy does.
-type promptConn struct{ *net.TCPConn }
+type promptConn struct {
+	*net.TCPConn
+	closes *atomic.Int32
+}
+
+func (c promptConn) Close() error {
+	defer c.closes.Add(1)
+	return c.TCPConn.Close()
+}
 
 func (c promptConn) Read(p []byte) (int, error) {
 	n, err := c.TCPConn.Read(p)
@@ -43,12 +52,13 @@ func (g *guest) dialing(buffer int) *guest {
 		return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, buffer) })
 	}}
 	other := *g
+	other.closes = new(atomic.Int32)
 	other.http = &http.Client{Transport: withToken{&http.Transport{DialContext: func(ctx context.Context, network, addr string) (net.Conn, error) {
 		conn, err := dialer.DialContext(ctx, network, addr)
 		if err != nil {
 			return nil, err
 		}
-		return promptConn{conn.(*net.TCPConn)}, nil
+		return promptConn{conn.(*net.TCPConn), other.closes}, nil
 	}}}}
 	other.process = pb.NewProcessClient(other.http, g.url, connect.WithProtoJSON())
 	return &other
@@ -94,9 +104,16 @@ func numbers(last int) string {
 	return string(text)
 }
 
+// hangUp waits for the socket to close, which the client leaves for later. Until then its kernel would take output.
+func (g *guest) hangUp(c *command) {
+	before := g.closes.Load()
+	c.disconnect()
+	eventually(g.T, "the connection is closed", func() bool { return g.closes.Load() > before })
+}
+
 func TestReconnectGetsWhatNobodyWasSent(t *testing.T) {
 	for name, leave := range map[string]func(*guest, *command){
-		"a disconnect": func(_ *guest, c *command) { c.disconnect(); _ = c.drain() },
+		"a disconnect": (*guest).hangUp,
 		"a restore":    func(g *guest, _ *command) { g.init(api.Init{}) },
 	} {
 		t.Run(name, func(t *testing.T) {
