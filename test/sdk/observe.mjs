@@ -25,7 +25,7 @@ for (const [feature, call] of [
   ["mcp", () => Sandbox.create({ mcp: {} })],
   ["mcp", () => Sandbox.create("base", { mcp: {} })],
   ["network.egressProxy", () => Sandbox.create({ network: proxy })],
-  ["egress", () => Sandbox.updateNetwork(id, proxy)],
+  ["network.egressProxy", () => Sandbox.updateNetwork(id, proxy)],
 ]) {
   await assert.rejects(call, new RegExp(`aenv does not support ${feature}`), String(call));
 }

@@ -33,7 +33,7 @@ for feature, call in [
     ("mcp", partial(Sandbox.create, mcp={})),
     ("mcp", partial(Sandbox.create, "base", mcp={"duckduckgo": {}})),
     ("network.egressProxy", partial(Sandbox.create, network=proxy)),
-    ("egress", partial(Sandbox.update_network, sandbox_id, proxy)),
+    ("network.egressProxy", partial(Sandbox.update_network, sandbox_id, proxy)),
 ]:
     try:
         said = f"success: {call()}"
