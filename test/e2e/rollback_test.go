@@ -40,6 +40,7 @@ func (s *server) tree(args ...string) (lines []string) {
 }
 
 func TestRollbackAndLineage(t *testing.T) {
+	slowInLab(t)
 	s := newServer(t)
 	b := s.create(object{"envVars": object{"GIVEN": "kept"}})
 	pid := b.run("echo saved | tee file >/dev/shm/note; sleep 9999 >/dev/null 2>&1 & echo $!")
@@ -74,7 +75,7 @@ func TestRollbackAndLineage(t *testing.T) {
 	// A template has none of the variables that were given at create.
 	child.pause()
 	b.rollback("base")
-	equal(t, b.run(look), "kept "+b.ID)
+	equal(t, b.run("echo $GIVEN $E2B_SANDBOX_ID $(cat file /dev/shm/note; pgrep -x sleep)"), "kept "+b.ID) // the pid may be this shell's
 	b.kill()
 	s.restart()
 	equal(t, s.tree(), []string{
