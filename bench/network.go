@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -28,17 +29,18 @@ type NetworkLoad struct {
 func DefaultNetworkLoad() NetworkLoad {
 	return NetworkLoad{
 		Parts: []string{PartProxy, PartDatapath}, Datapath: DefaultDatapathLoad(),
-		Proxy: ProxyLoad{Rounds: 9, Turn: 500 * time.Millisecond, Connections: 64, Streams: 4},
+		Proxy: ProxyLoad{
+			Workloads: []string{string(Requests), string(Download), string(Tunnel), string(Upload)},
+			Rounds:    9, Turn: 500 * time.Millisecond, Connections: 64, Streams: 4,
+		},
 	}
 }
 
 // Check refuses a load that cannot be run.
 func (l NetworkLoad) Check() error {
-	known := DefaultNetworkLoad().Parts
-	for _, part := range l.Parts {
-		if !slices.Contains(known, part) {
-			return fmt.Errorf("parts must be among %s, not %q", strings.Join(known, ", "), part)
-		}
+	all := DefaultNetworkLoad()
+	if err := cmp.Or(checkAmong("parts", l.Parts, all.Parts), checkAmong("workloads", l.Proxy.Workloads, all.Proxy.Workloads)); err != nil {
+		return err
 	}
 	switch p := l.Proxy; {
 	case p.Rounds < 1:
@@ -47,6 +49,15 @@ func (l NetworkLoad) Check() error {
 		return fmt.Errorf("turn must be from 50ms to 1m, not %v", p.Turn)
 	case min(p.Connections, p.Streams) < 1 || max(p.Connections, p.Streams) > 1000:
 		return fmt.Errorf("connections and streams must be from 1 to 1000, not %d and %d", p.Connections, p.Streams)
+	}
+	return nil
+}
+
+func checkAmong(what string, names, known []string) error {
+	for _, name := range names {
+		if !slices.Contains(known, name) {
+			return fmt.Errorf("%s must be among %s, not %q", what, strings.Join(known, ", "), name)
+		}
 	}
 	return nil
 }

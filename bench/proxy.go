@@ -45,8 +45,9 @@ const serverPort = 8080
 
 // ProxyLoad is how much RunProxy does.
 type ProxyLoad struct {
-	Rounds int           `json:"rounds"`
-	Turn   time.Duration `json:"turnNanos"`
+	Workloads []string      `json:"workloads"`
+	Rounds    int           `json:"rounds"`
+	Turn      time.Duration `json:"turnNanos"`
 	// Connections make requests at once, and Streams carry bulk at once.
 	Connections int `json:"connections"`
 	Streams     int `json:"streams"`
@@ -78,7 +79,8 @@ func RunProxy(ctx context.Context, load ProxyLoad, end []string, progress io.Wri
 	defer func() { err = errors.Join(err, network.Close()) }()
 	report := &ProxyReport{Load: load, Peers: map[string]string{}}
 	contenders := report.contenders()
-	for _, work := range []Workload{Requests, Download, Tunnel, Upload} {
+	for _, name := range load.Workloads {
+		work := Workload(name)
 		fmt.Fprintln(progress, "proxies:", work)
 		samples := map[string][]proxySample{}
 		for round := range load.Rounds {

@@ -24,6 +24,7 @@ func benchNetworkCommand() *cobra.Command {
 	f.StringSliceVar(&load.Parts, "parts", load.Parts, "`names` of the parts to run")
 	f.IntVar(&load.Proxy.Rounds, "rounds", load.Proxy.Rounds, "turns that each contender takes")
 	f.DurationVar(&load.Proxy.Turn, "turn", load.Proxy.Turn, "`time` of a turn")
+	f.StringSliceVar(&load.Proxy.Workloads, "workloads", load.Proxy.Workloads, "proxy: `names` of the workloads to run")
 	f.IntVar(&load.Proxy.Connections, "connections", load.Proxy.Connections, "proxy: connections that make requests at once")
 	f.IntVar(&load.Proxy.Streams, "streams", load.Proxy.Streams, "proxy: bulk streams at once")
 	f.IntVar(&load.Datapath.Namespaces, "namespaces", load.Datapath.Namespaces, "datapath: sandboxes' networks in the crowded case")
