@@ -156,15 +156,19 @@ func (g *gate) learn(name string, addrs []netip.Addr) error {
 	if !g.allowsName(name) { // the policy has changed since the question
 		return errNameRefused
 	}
-	for _, addr := range addrs {
-		answer := Resolved{name, addr}
-		if i := slices.Index(g.answers, answer); i >= 0 {
-			g.answers = slices.Delete(g.answers, i, i+1)
-		} else if len(g.answers) == maxResolved {
-			if err := g.forgetOne(); err != nil {
-				return err
-			}
+	// Room is made first, or an answer's last addresses could push out its first.
+	isNew := func(r Resolved) bool { return r.Name == name && slices.Contains(addrs, r.Addr) }
+	g.answers = slices.DeleteFunc(g.answers, isNew)
+	for len(g.answers)+len(addrs) > maxResolved {
+		if err := g.forgetOne(); err != nil {
+			return err
 		}
+	}
+	for i, addr := range addrs {
+		if slices.Contains(addrs[:i], addr) {
+			continue
+		}
+		answer := Resolved{name, addr}
 		if g.opens(answer) {
 			if err := g.datapath.AenvRules.Put(g.key(g.version, single(addr)), g.ruleFor(name, 0)); err != nil {
 				return err

@@ -234,6 +234,25 @@ func TestResolvedAddressesAreBounded(t *testing.T) {
 	wantEqual(t, "rules", entries(t, b.AenvRules), maxResolved+3)
 }
 
+func TestAnAnswerKeepsAllItsAddresses(t *testing.T) {
+	b := newBench(t)
+	nth := func(i int) netip.AddrPort { return netip.AddrPortFrom(fromNumber(11<<24+uint32(i)), 443) }
+	ok(t, b.gate.set(Policy{Deny: []netip.Prefix{Internet}, Domains: []string{"*.test"}}))
+	for i := range maxResolved {
+		ok(t, b.gate.learn("busy.test.", []netip.Addr{nth(i).Addr()}))
+		wantEqual(t, "reached", b.reaches(t, nth(i)), true)
+	}
+	var many []netip.Addr
+	for i := range 100 {
+		many = append(many, nth(maxResolved+i).Addr())
+	}
+	ok(t, b.gate.learn("many.test.", many))
+	for _, addr := range many {
+		wantEqual(t, "reaches "+addr.String(), b.reaches(t, netip.AddrPortFrom(addr, 443)), true)
+	}
+	wantEqual(t, "answers", len(b.gate.resolved()), maxResolved)
+}
+
 func TestRateLimit(t *testing.T) {
 	b := newBench(t)
 	const perSecond = 1e6 / 8
