@@ -66,7 +66,7 @@ func (m *Machine) capture(ctx context.Context, after After, synced bool) (*snaps
 	}
 	defer release()
 	clock.Lap("queue")
-	m.conns.dropIdleToUsers()
+	defer m.conns.keepNoneIdle()()
 	if err := cmp.Or(failpoint.CaptureReserved.Check(), m.disk.Prepare()); err != nil {
 		return nil, err
 	}

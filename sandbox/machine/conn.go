@@ -22,8 +22,9 @@ type connections struct {
 	open   map[*Conn]struct{}
 	idle   []*Conn // newest last
 
-	services map[uint16]*service // the users' ports that have answered lately
-	sweeper  *time.Timer         // set while there are any
+	services  map[uint16]*service // the users' ports that have answered lately
+	sweeper   *time.Timer         // set while there are any
+	capturing bool
 }
 
 // Conn is a connection to a guest.

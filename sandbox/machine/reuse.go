@@ -116,7 +116,7 @@ func (c *connections) wants(conn *Conn) bool {
 	s, now := c.service(conn.port), conn.idleSince
 	s.exchanges, s.usedAt = s.exchanges+1, now
 	switch {
-	case len(c.idle) >= maxIdle:
+	case len(c.idle) >= maxIdle, c.capturing:
 		return false
 	case s.trial != nil && conn.madeAt.After(s.trial.idleSince) && s.trial.quiet():
 		s.trial, s.keepsAlive = nil, true
@@ -160,9 +160,16 @@ func (c *connections) sweep() {
 	}
 }
 
-// dropIdleToUsers is for before a capture. A restored server would wait for ever on such a connection.
-func (c *connections) dropIdleToUsers() {
+// keepNoneIdle is for a capture, until done. A restored server would wait for ever on an idle connection to a user's port.
+func (c *connections) keepNoneIdle() (done func()) {
+	set := func(capturing bool) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.capturing = capturing
+	}
+	set(true)
 	c.dropIdle(func(conn *Conn) bool { return conn.port != api.Port })
+	return func() { set(false) }
 }
 
 // dropIdle calls unwanted under mu.
