@@ -67,7 +67,7 @@ func (s *Server) serveGuest(c *client, to destination) bool {
 			}
 			x.cutShort()
 		}
-		c.conn.Close()
+		c.close()
 		return false
 	}
 }
@@ -270,11 +270,6 @@ func (x *exchange) explain(replyErr error) {
 		x.cutShort()
 	}
 }
-
-// cutShort makes the client's connection end in a reset. An orderly close could
-// pass for the end of the body, and it takes a reset to make the Python SDK ask
-// whether the sandbox is gone, or Harbor attach to its command again.
-func (x *exchange) cutShort() { _ = x.conn.SetLinger(0) }
 
 // awaitAnswer passes on interim replies, and leaves the head of the final one in replyHead.
 func (x *exchange) awaitAnswer(head *fasthttp.ResponseHeader) (err error) {

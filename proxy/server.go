@@ -8,7 +8,7 @@
 //
 // Invariants:
 //   - Bytes are passed on as they arrive, through buffers of a fixed size.
-//   - A reply that the guest cuts short is cut short for the client too.
+//   - A reply that is cut short, by the guest or by the server's death, ends in a reset.
 //   - A client's departure reaches the guest.
 //   - No request reaches a guest with envd's control header or the API key.
 //   - A request is sent twice only if it is a GET, HEAD or OPTIONS with no body, and only to the same VM.
@@ -123,6 +123,7 @@ func (s *Server) Serve(l *net.TCPListener, config *tls.Config) {
 			time.Sleep(100 * time.Millisecond)
 			continue
 		}
+		_ = conn.SetLinger(0) // until close; the first read reports a failure
 		c := &client{tcp: conn, conn: conn}
 		c.r, c.w = bufio.NewReaderSize(c.wires.fromClient.to(conn), bufferSize), bufio.NewWriter(c.wires.toClient.to(conn))
 		s.admit(c, config)
@@ -141,8 +142,9 @@ func (s *Server) admit(c *client, config *tls.Config) {
 		defer func() {
 			if fault := recover(); fault != nil { // one request must not take every sandbox with it
 				slog.Error("a request panicked", "panic", fault, "stack", string(debug.Stack()))
+				c.cutShort()
 			}
-			c.conn.Close()
+			c.close()
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			delete(s.clients, c)
@@ -187,12 +189,26 @@ type client struct {
 	w    *bufio.Writer
 	ctx  fasthttp.RequestCtx
 
+	cut                    bool      // what it was being sent is not whole
 	requestHead, replyHead []byte    // kept for their room
 	idleFrom               time.Time // when the deadline was set, if it is idleTimeout
 	alarm                  alarm
 	current                exchange // these two are set afresh for each request to a guest
 	line                   guest
 	wires                  struct{ fromClient, toClient, fromGuest, toGuest wire }
+}
+
+// cutShort makes the connection end in a reset. An orderly close could pass for
+// the end of the body, and it takes a reset to make the Python SDK ask whether
+// the sandbox is gone, or Harbor attach to its command again.
+func (c *client) cutShort() { c.cut = true }
+
+// close is the one way to an orderly close. Any other end, such as the server's death, is a reset.
+func (c *client) close() {
+	if !c.cut {
+		_ = c.tcp.SetLinger(-1) // it fails only if it is closed already
+	}
+	c.tcp.Close()
 }
 
 // within gives reads and writes d from now, or for ever if it is zero.

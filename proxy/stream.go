@@ -32,6 +32,7 @@ func (x *exchange) relayStream(limit int64, bothWays bool) {
 	life, end := context.WithCancel(x.server.life)
 	defer end()
 	x.guest.conn.OnStop(end)
+	_ = x.guest.SetLinger(0) // until finish; a pump reports a closed connection
 
 	relayed := s.startRelay(limit)
 	if flow := s.offer(life, relayed, limit != math.MaxInt64); flow != nil {
@@ -50,7 +51,7 @@ func (x *exchange) relayStream(limit int64, bothWays bool) {
 		s.finish(life)
 	default:
 		s.cutShort()
-		s.conn.Close()
+		s.close()
 		s.guest.Close()
 		<-relayed
 	}
@@ -105,8 +106,13 @@ func (s *stream) pump(to, from socket, early []byte, limit int64) {
 		if !errors.Is(writeErr, unix.EPIPE) || !s.bothWays {
 			s.broken.Store(true)
 		}
+	case errors.Is(readErr, os.ErrDeadlineExceeded): // the other pump has ended the stream
 	case readErr == nil, errors.Is(readErr, io.EOF) && limit == math.MaxInt64:
-		if !s.broken.Load() {
+		if s.bothWays && s.isClosed(from) {
+			// A reset is reported once. If the other pump's write took it, this
+			// is no orderly end, and that is known only when that pump has ended.
+			_ = to.SetReadDeadline(longAgo)
+		} else if !s.broken.Load() {
 			_ = to.CloseWrite() // the other pump will hear of a failure
 		}
 	default:
@@ -115,6 +121,16 @@ func (s *stream) pump(to, from socket, early []byte, limit int64) {
 			_ = to.SetReadDeadline(longAgo) // nobody is left to take what it sends
 		}
 	}
+}
+
+// isClosed reports whether one of the stream's connections can carry nothing more, either way.
+func (s *stream) isClosed(end socket) bool {
+	conn := s.tcp
+	if end != s.conn {
+		conn = s.guest.conn.TCPConn
+	}
+	info, err := tcpInfo(conn)
+	return err != nil || info.State == unix.BPF_TCP_CLOSE
 }
 
 var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
@@ -145,13 +161,23 @@ func (s *stream) interrupt() {
 // unread, and a reset discards what is on its way, so that is waited for.
 func (s *stream) finish(life context.Context) {
 	s.stopWatching()
+	broken := s.broken.Load()
+	if s.bothWays && !broken { // a pump may have left this undone
+		s.within(drainTimeout)
+		_ = s.guest.SetDeadline(time.Now().Add(drainTimeout))
+		if errors.Is(errors.Join(s.conn.CloseWrite(), s.guest.CloseWrite()), os.ErrDeadlineExceeded) {
+			broken = true
+		}
+	}
 	for _, conn := range []*net.TCPConn{s.tcp, s.guest.conn.TCPConn} {
-		if unread, _ := queued(conn, unix.SIOCINQ); s.broken.Load() || unread > 0 || conn == s.tcp && !s.bothWays {
+		if unread, _ := queued(conn, unix.SIOCINQ); broken || unread > 0 || conn == s.tcp && !s.bothWays {
 			_ = awaitDelivery(life, conn) // the close comes either way
 		}
-		if s.broken.Load() {
-			_ = conn.SetLinger(0) // it fails only if it is closed already
-		}
+	}
+	if broken {
+		s.cutShort()
+	} else {
+		_ = s.guest.SetLinger(-1) // it fails only if it is closed already
 	}
 }
 

@@ -258,6 +258,50 @@ func TestClientsResetReachesTheGuest(t *testing.T) {
 	}, ordinaryPath, fastPath)
 }
 
+// The kernel closes a dead server's sockets, with nothing done first.
+func TestServersDeathIsNoOrderlyEnd(t *testing.T) {
+	r := newRig(t, ordinaryPath)
+	die := func() {
+		r.server.mu.Lock()
+		defer r.server.mu.Unlock()
+		for c := range r.server.clients {
+			_ = c.tcp.Close() // an earlier one may be closing
+		}
+	}
+	wantReset := func(what string, rest io.Reader) {
+		if _, err := io.ReadAll(rest); !errors.Is(err, syscall.ECONNRESET) {
+			t.Fatalf("%s ended in %v", what, err)
+		}
+	}
+	_, _, reply := r.get("")
+	die()
+	wantReset("a reply of no stated length", reply.Body)
+	client, _ := r.tunnel()
+	die()
+	wantReset("a tunnel", client.replies)
+}
+
+// A socket reports a reset once, to a write or to a read, and the proxy does both at once.
+func TestResetMetByAWriteIsPassedOn(t *testing.T) {
+	r := newRig(t, ordinaryPath)
+	for round := range 40 {
+		client, guest := r.tunnel()
+		writer, leaver := client, guest
+		if round%2 == 1 {
+			writer, leaver = guest, client
+		}
+		var writing errgroup.Group
+		writing.Go(func() error { return send(writer, 1, 1<<40) })
+		_, err := io.CopyN(io.Discard, leaver.replies, 1<<(10+round%10))
+		must(r, errors.Join(err, leaver.SetLinger(0), leaver.Close()))
+		_, readErr := io.ReadAll(writer.replies)
+		if writeErr := writing.Wait(); !errors.Is(errors.Join(readErr, writeErr), syscall.ECONNRESET) {
+			t.Fatalf("in round %d the read ended in %v and the write in %v", round, readErr, writeErr)
+		}
+	}
+	r.settle(0)
+}
+
 func memoryInUse() int64 {
 	var stats runtime.MemStats
 	runtime.GC()

@@ -25,6 +25,7 @@ var probeInterval = 30 * time.Second
 
 // Stream is two connections between which a relay is passing bytes unchanged.
 type Stream struct {
+	// Client and Guest must have a linger of zero, so that the server's death does not look like the stream's end.
 	Client, Guest *net.TCPConn
 	// OneWay lets no data pass from the client.
 	OneWay bool
@@ -182,16 +183,10 @@ func (f *Flow) confirm(ctx context.Context) error {
 }
 
 // takeOver shuts the peers' windows, lets the relay run dry, and steers.
-func (f *Flow) takeOver(ctx context.Context) (err error) {
-	// If the server dies from here on, its sockets must not end in what looks like the stream's end.
-	linger := func(seconds int) {
-		for _, socket := range f.sockets {
-			_ = socket.SetLinger(seconds) // backlog reports a closed socket
-		}
-	}
-	linger(0)
+func (f *Flow) takeOver(ctx context.Context) error {
 	f.set(bpfStatePINCHED)
-	err = f.until(ctx, func() (int, error) {
+	// After a failure, the peers' own probes find the windows open.
+	return f.until(ctx, func() (int, error) {
 		if left, err := f.backlog(); left > 0 || err != nil {
 			return left, err
 		}
@@ -205,10 +200,6 @@ func (f *Flow) takeOver(ctx context.Context) (err error) {
 		}
 		return left, err
 	})
-	if err != nil { // the peers' own probes will find the windows open
-		linger(-1)
-	}
-	return err
 }
 
 func (f *Flow) backlog() (total int, err error) {

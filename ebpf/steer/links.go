@@ -63,8 +63,8 @@ func (s *Steerer) attach(index int, side bpfSide) error {
 		at      cilium.AttachType
 		program *cilium.Program
 	}{{"in", cilium.AttachTCXIngress, s.objects.AenvSteerIn}, {"out", cilium.AttachTCXEgress, s.objects.AenvSteerOut}} {
-		if side == bpfSideGUEST { // it stays until the sandbox's link goes
-			err = link.RawAttachProgram(link.RawAttachProgramOptions{Target: index, Program: hook.program, Attach: hook.at})
+		if side == bpfSideGUEST {
+			err = install(link.RawAttachProgramOptions{Target: index, Program: hook.program, Attach: hook.at}, "aenv_steer_"+hook.name)
 		} else {
 			err = s.hold(link.TCXOptions{Interface: index, Program: hook.program, Attach: hook.at}, fmt.Sprintf("link_%d_%s", index, hook.name))
 		}
@@ -73,6 +73,26 @@ func (s *Steerer) attach(index int, side bpfSide) error {
 		}
 	}
 	return nil
+}
+
+// install attaches a program to a guest's link, where it stays until the link
+// goes. It takes the place of the one of that name that an earlier server left.
+func install(options link.RawAttachProgramOptions, name string) error {
+	attached, err := link.QueryPrograms(link.QueryOptions{Target: options.Target, Attach: options.Attach})
+	if err != nil {
+		return err
+	}
+	for _, found := range attached.Programs {
+		program, err := cilium.NewProgramFromID(found.ID)
+		if err != nil {
+			return err
+		}
+		defer program.Close()
+		if info, err := program.Info(); err == nil && info.Name == name {
+			options.Anchor = link.ReplaceProgram(program)
+		}
+	}
+	return link.RawAttachProgram(options)
 }
 
 // hold attaches a program to a client's link. With a pin it outlasts a crash, and

@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	cilium "github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -45,7 +47,7 @@ func newPair(t *testing.T) pair {
 		near, err := net.DialTCP("tcp4", nil, l.Addr().(*net.TCPAddr))
 		must(t, err)
 		far, err := l.Accept()
-		must(t, errors.Join(err, l.Close(), far.SetDeadline(time.Now().Add(3*time.Minute))))
+		must(t, errors.Join(err, l.Close(), near.SetLinger(0), far.SetDeadline(time.Now().Add(3*time.Minute))))
 		t.Cleanup(func() { near.Close(); far.Close(); must(t, host.Close()) })
 		return host, near, far
 	}
@@ -137,6 +139,25 @@ func TestVanishedClientIsGivenUp(t *testing.T) {
 	}))
 	must(t, <-ended)
 	wantReset(t, p.guest)
+}
+
+func TestTheNextServerReplacesThePrograms(t *testing.T) {
+	p := newPair(t)
+	guest := p.Guest.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+	for range 3 {
+		s := open(t, "")
+		for range 2 {
+			index, err := s.linkTo(guest, bpfSideGUEST)
+			must(t, errors.Join(err, s.detachIfIdle()))
+			attached, err := link.QueryPrograms(link.QueryOptions{Target: int(index), Attach: cilium.AttachTCXEgress})
+			must(t, err)
+			info, err := s.objects.AenvSteerOut.Info()
+			must(t, err)
+			if own, _ := info.ID(); len(attached.Programs) != 1 || attached.Programs[0].ID != own {
+				t.Fatalf("the link has %v, not %d alone", attached.Programs, own)
+			}
+		}
+	}
 }
 
 // Closing the sockets is all that a server's death does.

@@ -328,7 +328,7 @@ int aenv_steer_out(struct __sk_buff *skb)
 	__u32 seq = bpf_ntohl(from.tcp.seq);
 
 	barrier();
-	if (from.tcp.syn && state >= STEERED) { // a new connection, and the flow is that of a server that has died
+	if (from.tcp.syn && state >= PINCHED) { // a new connection, and the flow is that of a server that has died
 		v.flow->state = IDLE;
 		return TCX_NEXT;
 	}
