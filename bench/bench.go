@@ -33,11 +33,12 @@ const (
 	PartBurst     = "burst"
 	// The caller runs these, once the server has stopped.
 	PartDensity = "density"
+	PartPaused  = "paused"
 	PartNetwork = "network"
 )
 
 // Parts lists them in the order of their running.
-var Parts = []string{PartLifecycle, PartImage, PartDirty, PartWrites, PartForks, PartSeries, PartBurst, PartDensity, PartNetwork}
+var Parts = []string{PartLifecycle, PartImage, PartDirty, PartWrites, PartForks, PartSeries, PartBurst, PartDensity, PartPaused, PartNetwork}
 
 // Load is how much to do.
 type Load struct {
@@ -181,7 +182,7 @@ func phases(ours *served, floor *bare) []phase {
 	return append(all, phase{PartSeries, l.rowSeries(), 1, []round{ours.series}}, phase{PartBurst, l.rowBurst(), 1, []round{ours.burst}})
 }
 
-// Run measures the parts that cfg asks for, but density and network.
+// Run measures the parts that cfg asks for, but those that the caller runs.
 func Run(ctx context.Context, cfg Config) (_ Report, err error) {
 	ours := &served{Config: cfg, samples: samples{}, stages: map[string]samples{}}
 	floor, err := newBare(cfg)

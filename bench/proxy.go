@@ -134,7 +134,7 @@ func (t *turn) startOurs() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	server := proxy.New(proxy.Config{Sandboxes: t.node, API: (*fasthttp.RequestCtx).NotFound, APIKey: "key", FastPath: t.fastPath})
+	server := proxy.New(proxy.Config{Sandboxes: t.node, API: (*fasthttp.RequestCtx).NotFound, FastPath: t.fastPath})
 	go server.Serve(l, nil)
 	t.teardown.Do(server.Close)
 	t.teardown.Push(l.Close)

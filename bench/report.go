@@ -25,6 +25,7 @@ type Report struct {
 	Load    Load           `json:"load"`
 	Rows    []Row          `json:"rows"`
 	Density *DensityReport `json:"density,omitempty"`
+	Paused  *PausedReport  `json:"paused,omitempty"`
 	Network *NetworkReport `json:"network,omitempty"`
 }
 
@@ -150,6 +151,10 @@ func (r Report) Print(w io.Writer) error {
 	if err == nil && r.Density != nil {
 		fmt.Fprintln(w)
 		err = r.Density.Print(w)
+	}
+	if err == nil && r.Paused != nil {
+		fmt.Fprintln(w)
+		err = r.Paused.Print(w)
 	}
 	if err == nil && r.Network != nil {
 		fmt.Fprintln(w)

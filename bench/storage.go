@@ -13,6 +13,8 @@ import (
 
 	"agentenv/internal/e2b"
 	"agentenv/repo"
+	"agentenv/sandbox"
+	"agentenv/snapshot"
 	"agentenv/storage"
 	"agentenv/vmm"
 )
@@ -77,6 +79,12 @@ type Server struct {
 	Quiesce    func()
 	DrainPools func()
 	Stop       func() error
+
+	Sandboxes *sandbox.Manager
+	Records   *sandbox.Records
+	Snapshots *snapshot.Store
+	// Loading is the part of its start that took up the records and their snapshots.
+	Loading time.Duration
 }
 
 // StorageConfig is how to start servers, and where.

@@ -78,6 +78,7 @@ func newRoot() *cobra.Command {
 	add(root, templates, calling(client.TemplateCommands()...))
 	add(root, hosting, serverCommands())
 	add(root, hosting, calling(client.StorageCommands()...))
+	add(root, hosting, calling(client.TeamCommands()...))
 	add(root, others, calling(client.AuthCommand()))
 	root.SetHelpCommandGroupID(others)
 	root.SetCompletionCommandGroupID(others)

@@ -44,7 +44,10 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 	if err := errors.Join(err, r.check(), r.shapeRequest.check(s.MaxMemoryMB)); err != nil {
 		return err
 	}
-	ctx, stop := s.whileWanted(c)
+	if err := s.Sandboxes.CheckRoom(); err != nil { // before an image is converted for nothing
+		return err
+	}
+	ctx, stop := whileWanted(s.stopping, c)
 	defer stop()
 	entry, snap, err := s.source(ctx, r)
 	if err != nil {
@@ -116,7 +119,7 @@ func (s *server) reshape(ctx context.Context, snap *snapshot.Snapshot, r *newSan
 
 // diskAs holds snap's disk alone, for a guest of this shape.
 func (s *server) diskAs(ctx context.Context, snap *snapshot.Snapshot, shape vmm.Shape) (*snapshot.Snapshot, error) {
-	disk, err := s.Runtime.DiskOf(ctx, snap)
+	disk, err := s.diskOf(ctx, snap)
 	if err != nil {
 		return nil, err
 	}

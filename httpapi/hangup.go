@@ -19,12 +19,12 @@ const hangUpCheck = 100 * time.Millisecond
 
 // whileWanted returns a context that ends when the client hangs up or the server
 // stops, so that a long wait does not end in a sandbox that nobody knows of.
-func (s *server) whileWanted(c *fasthttp.RequestCtx) (context.Context, context.CancelFunc) {
+func whileWanted(stopping context.Context, c *fasthttp.RequestCtx) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	conn := c.Conn()
 	var check func()
 	check = func() {
-		if s.stopping.Err() != nil || hungUp(conn) {
+		if stopping.Err() != nil || hungUp(conn) {
 			cancel(errGone)
 		} else if ctx.Err() == nil {
 			time.AfterFunc(hangUpCheck, check)

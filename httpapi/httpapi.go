@@ -4,20 +4,21 @@
 // nothing. Unknown fields are ignored. A known field whose behaviour aenv lacks
 // is refused unless it is empty or at its default. A status that the SDKs retry
 // (429, 502 to 504) is never sent after a side effect.
+//
+// A handler does not check whose an object is. It is a method of a team's server, which
+// holds only what that team may see, or of the node, which only the operator may call.
 package httpapi
 
 import (
 	"context"
-	"crypto/subtle"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net/url"
-	"slices"
+	"sync"
 	"time"
 
-	"github.com/fasthttp/router"
 	"github.com/valyala/fasthttp"
 
 	"agentenv/image"
@@ -26,6 +27,7 @@ import (
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/storage"
+	"agentenv/team"
 	"agentenv/template"
 	"agentenv/template/build"
 	"agentenv/template/images"
@@ -33,8 +35,10 @@ import (
 	"agentenv/vmm"
 )
 
-// Config is what the API serves.
+// Config is what the API serves. Templates, Builds, Images and Key are the operator's.
 type Config struct {
+	Settings
+	Teams     *team.Registry
 	Sandboxes *sandbox.Manager
 	Snapshots *snapshot.Store
 	Storage   *storage.Client
@@ -45,6 +49,10 @@ type Config struct {
 	Runtime   *machine.Runtime
 	Admission *admission.Controller
 	Key       string
+}
+
+// Settings are the same for every team.
+type Settings struct {
 	// Domain is what sandboxes' host names end in. It may have a port.
 	Domain string
 	// Node is reported as the clientID.
@@ -58,10 +66,13 @@ type Config struct {
 	MaxMemoryMB int
 }
 
-type server struct {
+// node serves the operator's routes, and gives each team its server.
+type node struct {
 	Config
 	stopping context.Context
-	replies  replies
+
+	servers sync.Map   // of *server, by team
+	adding  sync.Mutex // to servers
 }
 
 // A handler replies, or returns the error to reply with.
@@ -69,43 +80,20 @@ type handler func(*fasthttp.RequestCtx) error
 
 // New returns the API. Calls that only wait give up when ctx ends.
 func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
-	s := &server{Config: cfg, stopping: ctx}
-	r := router.New()
-	r.RedirectTrailingSlash, r.RedirectFixedPath, r.HandleOPTIONS = false, false, false
-	r.NotFound = serve(func(c *fasthttp.RequestCtx) error {
-		return fail(fasthttp.StatusNotFound, "there is no route %s %.200s", c.Method(), c.URI().PathOriginal())
-	})
-	r.MethodNotAllowed = serve(func(c *fasthttp.RequestCtx) error {
-		return fail(fasthttp.StatusMethodNotAllowed, "%.200s does not take %s", c.URI().PathOriginal(), c.Method())
-	})
-	for _, route := range slices.Concat(s.routes(), s.nodeRoutes(), s.telemetryRoutes()) {
-		r.Handle(route.method, route.path, timed(route, serve(route.handle)))
-	}
+	n := &node{Config: cfg, stopping: ctx}
 	return serve(func(c *fasthttp.RequestCtx) error {
 		if string(c.URI().PathOriginal()) == "/health" && c.IsGet() {
 			return noContent(c)
 		}
-		if err := s.authenticate(c); err != nil {
+		if err := n.authenticate(c); err != nil {
 			return err
 		}
 		if feature := missingFeature(string(c.URI().PathOriginal())); feature != "" {
 			return unsupported(feature)
 		}
-		r.Handler(c)
+		n.serverOf(teamOf(c)).handle(c)
 		return nil
 	})
-}
-
-func (s *server) authenticate(c *fasthttp.RequestCtx) error {
-	switch key := c.Request.Header.Peek("X-API-Key"); {
-	case len(key) == 0 && c.IsPut() && c.QueryArgs().Has("signature"):
-		return s.checkUploadLink(c)
-	case len(key) == 0:
-		return fail(fasthttp.StatusUnauthorized, "the X-API-Key header is missing; `aenv env` prints the key")
-	case subtle.ConstantTimeCompare(key, []byte(s.Key)) != 1:
-		return fail(fasthttp.StatusUnauthorized, "the API key is wrong; `aenv env` prints the right one")
-	}
-	return nil
 }
 
 // apiError is E2B's error body. Code repeats the status.
@@ -153,6 +141,11 @@ var statuses = []struct {
 	{image.ErrInvalid, fasthttp.StatusBadRequest},
 	// Not 401, which the SDKs would blame on the API key.
 	{image.ErrDenied, fasthttp.StatusForbidden},
+	{team.ErrInvalid, fasthttp.StatusBadRequest},
+	{team.ErrNoTeam, fasthttp.StatusNotFound},
+	{team.ErrNoKey, fasthttp.StatusNotFound},
+	// As E2B answers a team that has too many sandboxes.
+	{team.ErrQuota, fasthttp.StatusTooManyRequests},
 	{errGone, fasthttp.StatusServiceUnavailable},
 }
 

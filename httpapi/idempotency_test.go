@@ -10,6 +10,7 @@ import (
 	"github.com/valyala/fasthttp"
 
 	"agentenv/sandbox"
+	"agentenv/team"
 )
 
 // keyedCalls is a handler under idempotent that replies with how often it has run.
@@ -22,7 +23,7 @@ type keyedCalls struct {
 
 func newKeyedCalls(t *testing.T) *keyedCalls {
 	k := &keyedCalls{t: t, during: func() error { return nil }}
-	s := &server{Config: Config{Sandboxes: &sandbox.Manager{}}}
+	s := &server{Sandboxes: new(sandbox.Manager).Of(team.Operator)}
 	k.serve = serve(s.idempotent(func(c *fasthttp.RequestCtx) error {
 		k.runs++
 		if err := k.during(); err != nil {
@@ -64,10 +65,12 @@ func TestARepeatDuringTheFirstIsRefused(t *testing.T) {
 	k.want(201, "[1]", "a", "/x", "")
 }
 
-func TestOnlyTheServersFailureFreesAKey(t *testing.T) {
+func TestOnlyTheServersFailureOrAQuotaFreesAKey(t *testing.T) {
 	k := newKeyedCalls(t)
 	k.during = func() error { return sandbox.ErrClosed }
 	k.want(503, "shutting down", "a", "/x", "")
+	k.during = func() error { return team.ErrQuota }
+	k.want(429, "over quota", "a", "/x", "")
 	k.during = func() error { return sandbox.ErrPaused }
 	k.want(409, "paused", "a", "/x", "")
 	k.during = func() error { return nil }

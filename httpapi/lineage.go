@@ -5,6 +5,7 @@ import (
 
 	"github.com/valyala/fasthttp"
 
+	"agentenv/sandbox"
 	"agentenv/sandbox/lineage"
 	"agentenv/template"
 )
@@ -19,7 +20,7 @@ func (s *server) lineage(c *fasthttp.RequestCtx) error {
 	for _, entry := range entries {
 		members = append(members, lineage.Member{Path: entry.Lineage(), State: lineage.Kept})
 	}
-	for _, info := range s.Sandboxes.List() {
+	for _, info := range s.Sandboxes.List(sandbox.Query{States: sandbox.States}) {
 		members = append(members, lineage.Member{Path: info.Lineage, State: string(info.State)})
 	}
 	tree := lineage.Merge(members)

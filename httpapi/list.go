@@ -48,7 +48,7 @@ type filter struct {
 func parseFilter(c *fasthttp.RequestCtx) (f filter, err error) {
 	for _, name := range queryList(c, "state") {
 		state := sandbox.State(name)
-		if state != sandbox.Running && state != sandbox.Paused && state != sandbox.Lost {
+		if !slices.Contains(sandbox.States, state) {
 			return f, invalid("state must be running, paused or lost, not %.40q", name)
 		}
 		f.states = append(f.states, state)
@@ -93,18 +93,20 @@ func parseMetadata(text string) (map[string]string, error) {
 	return metadata, nil
 }
 
-func (f filter) rejects(i sandbox.Info) bool {
-	for key, want := range f.metadata {
-		if got, ok := i.Metadata[key]; !ok || got != want {
-			return true
-		}
+// match is nil if the states are all that f asks for.
+func (f filter) match() func(*sandbox.Record) bool {
+	if len(f.metadata) == 0 && f.template == "" && f.startedAfter.IsZero() {
+		return nil
 	}
-	return !slices.Contains(f.states, i.State) ||
-		f.template != "" && f.template != i.TemplateID && f.template != i.Alias ||
-		i.StartedAt.Before(f.startedAfter)
+	return func(r *sandbox.Record) bool {
+		for key, want := range f.metadata {
+			if got, ok := r.Metadata[key]; !ok || got != want {
+				return false
+			}
+		}
+		return (f.template == "" || f.template == r.TemplateID || f.template == r.Alias) && !r.StartedAt.Before(f.startedAfter)
+	}
 }
-
-func startOf(i sandbox.Info) position { return position{i.StartedAt.UnixNano(), i.ID} }
 
 func (s *server) list(c *fasthttp.RequestCtx) error {
 	f, err := parseFilter(c)
@@ -115,24 +117,19 @@ func (s *server) list(c *fasthttp.RequestCtx) error {
 	if order != "asc" && order != "desc" {
 		return invalid("order must be asc or desc, not %.40q", order)
 	}
-	infos := slices.DeleteFunc(s.Sandboxes.List(), f.rejects)
-	running := countRunning(infos)
-	if infos, err = page(c, infos, order == "asc", startOf); err != nil {
+	limit, after, err := parsePage(c)
+	if err != nil {
 		return err
 	}
+	q := sandbox.Query{States: f.states, Match: f.match(), OldestFirst: order == "asc", Limit: limit + 1}
+	if after != nil {
+		q.After = &sandbox.Position{StartedAt: after.time, ID: after.id}
+	}
+	infos := endPage(c, s.Sandboxes.List(q), limit, func(i sandbox.Info) position { return position{i.StartedAt.UnixNano(), i.ID} })
 	if slices.Contains(f.states, sandbox.Running) {
-		c.Response.Header.Set("X-Total-Running", strconv.Itoa(running))
+		c.Response.Header.Set("X-Total-Running", strconv.Itoa(s.Sandboxes.CountRunning(q.Match)))
 	}
 	return replyEach(c, infos, s.listedView)
-}
-
-func countRunning(infos []sandbox.Info) (n int) {
-	for _, info := range infos {
-		if info.State == sandbox.Running {
-			n++
-		}
-	}
-	return n
 }
 
 // listRunning is the first form of list, which has no pages and no paused sandboxes.
@@ -141,10 +138,7 @@ func (s *server) listRunning(c *fasthttp.RequestCtx) error {
 	if err != nil {
 		return err
 	}
-	f.states = []sandbox.State{sandbox.Running}
-	infos := slices.DeleteFunc(s.Sandboxes.List(), f.rejects)
-	slices.SortFunc(infos, func(a, b sandbox.Info) int { return startOf(b).compare(startOf(a)) })
-	return replyEach(c, infos, s.listedView)
+	return replyEach(c, s.Sandboxes.List(sandbox.Query{States: []sandbox.State{sandbox.Running}, Match: f.match()}), s.listedView)
 }
 
 // position is an item's place in a list. A page's token is that of its last
@@ -158,31 +152,40 @@ func (p position) compare(q position) int {
 	return cmp.Or(cmp.Compare(p.time, q.time), cmp.Compare(p.id, q.id))
 }
 
-// page sorts items, returns those that the request asks for, and sets X-Next-Token.
-func page[T any](c *fasthttp.RequestCtx, items []T, ascending bool, at func(T) position) ([]T, error) {
-	limit, err := queryInt(c, "limit", 1, maxPage, maxPage)
+// parsePage reads the size of a page, and the last of the page before, if there was one.
+func parsePage(c *fasthttp.RequestCtx) (limit int, after *position, err error) {
+	limit, err = queryInt(c, "limit", 1, maxPage, maxPage)
+	token := query(c, "nextToken")
+	if err != nil || token == "" {
+		return limit, nil, err
+	}
+	text, id, ok := strings.Cut(token, ".")
+	nanos, err := strconv.ParseInt(text, 10, 64)
+	if err != nil || !ok {
+		return 0, nil, invalid("nextToken %.80q is not one that this server gave", token)
+	}
+	return limit, &position{nanos, id}, nil
+}
+
+// endPage cuts items to limit, and sets X-Next-Token if there were more.
+func endPage[T any](c *fasthttp.RequestCtx, items []T, limit int, at func(T) position) []T {
+	if len(items) <= limit {
+		return items
+	}
+	last := at(items[limit-1])
+	c.Response.Header.Set("X-Next-Token", strconv.FormatInt(last.time, 10)+"."+last.id)
+	return items[:limit]
+}
+
+// page sorts items, newest first, and returns those that the request asks for.
+func page[T any](c *fasthttp.RequestCtx, items []T, at func(T) position) ([]T, error) {
+	limit, after, err := parsePage(c)
 	if err != nil {
 		return nil, err
 	}
-	direction := -1
-	if ascending {
-		direction = 1
-	}
-	if token := query(c, "nextToken"); token != "" {
-		nanos, id, ok := strings.Cut(token, ".")
-		last := position{id: id}
-		if last.time, err = strconv.ParseInt(nanos, 10, 64); err != nil || !ok {
-			return nil, invalid("nextToken %.80q is not one that this server gave", token)
-		}
-		items = slices.DeleteFunc(items, func(item T) bool { return direction*at(item).compare(last) <= 0 })
-	}
-	slices.SortFunc(items, func(a, b T) int { return direction * at(a).compare(at(b)) })
-	if len(items) > limit {
-		items = items[:limit]
-		last := at(items[limit-1])
-		c.Response.Header.Set("X-Next-Token", strconv.FormatInt(last.time, 10)+"."+last.id)
-	}
-	return items, nil
+	items = slices.DeleteFunc(items, func(item T) bool { return after != nil && at(item).compare(*after) >= 0 })
+	slices.SortFunc(items, func(a, b T) int { return at(b).compare(at(a)) })
+	return endPage(c, items, limit, at), nil
 }
 
 func replyEach[T, V any](c *fasthttp.RequestCtx, items []T, view func(T) V) error {

@@ -8,10 +8,6 @@ import (
 	"github.com/valyala/fasthttp"
 )
 
-func (s *server) nodeRoutes() []route {
-	return []route{{fasthttp.MethodGet, "/node/usage", s.nodeUsage}}
-}
-
 type nodeUsageView struct {
 	Time      time.Time       `json:"time"`
 	Memory    nodeMemoryView  `json:"memory"`
@@ -33,6 +29,7 @@ type nodeMemoryView struct {
 
 type footprintView struct {
 	SandboxID  string  `json:"sandboxID"`
+	Team       string  `json:"team,omitempty"`
 	TemplateID string  `json:"templateID"`
 	Alias      string  `json:"alias,omitempty"`
 	CPUCount   int     `json:"cpuCount"`
@@ -45,20 +42,20 @@ type footprintView struct {
 }
 
 // nodeUsage gives the host's view, for which no guest is woken.
-func (s *server) nodeUsage(c *fasthttp.RequestCtx) error {
-	status := s.Admission.Status()
+func (n *node) nodeUsage(c *fasthttp.RequestCtx) error {
+	status := n.Admission.Status()
 	view := nodeUsageView{time.Now().UTC(), nodeMemoryView{
 		Total: status.Total, Used: status.Used, Available: status.Available, Reserve: status.Reserve, Cgroup: status.Cgroup,
 		Pressure: status.Level.String(), Queued: status.Queued,
 	}, []footprintView{}}
-	for vm, r := range s.Sandboxes.InService() {
+	for vm, r := range n.Sandboxes.InService() {
 		p, err := vm.Footprint()
 		if err != nil { // it has just stopped
 			continue
 		}
 		view.Memory.Guests += r.MemoryBytes()
 		view.Sandboxes = append(view.Sandboxes, footprintView{
-			SandboxID: r.ID, TemplateID: r.TemplateID, Alias: r.Alias, CPUCount: r.CPUs, MemoryMB: r.MemoryMB,
+			SandboxID: r.ID, Team: r.Team, TemplateID: r.TemplateID, Alias: r.Alias, CPUCount: r.CPUs, MemoryMB: r.MemoryMB,
 			CPUSeconds: p.CPU.Seconds(), Private: p.Private, Shared: p.Shared, Swapped: p.Swapped, Held: vm.Held(),
 		})
 	}

@@ -13,7 +13,7 @@ const (
 	maxReplyBytes = 32 << 20
 )
 
-// replies are those given to requests with an Idempotency-Key. The oldest go
+// replies are those given to one team's requests with an Idempotency-Key. The oldest go
 // first. The zero value is ready.
 type replies struct {
 	mu    sync.Mutex

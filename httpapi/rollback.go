@@ -39,7 +39,7 @@ func (s *server) rollback(c *fasthttp.RequestCtx) error {
 	if err != nil {
 		return err
 	}
-	ctx, stop := s.whileWanted(c)
+	ctx, stop := whileWanted(s.stopping, c)
 	defer stop()
 	entry, snap, err := s.Builds.Resolve(ctx, ref)
 	if err != nil {

@@ -18,11 +18,13 @@ type route struct {
 	handle       handler
 }
 
+const (
+	get, head, post    = fasthttp.MethodGet, fasthttp.MethodHead, fasthttp.MethodPost
+	put, patch, remove = fasthttp.MethodPut, fasthttp.MethodPatch, fasthttp.MethodDelete
+)
+
+// routes are for every team.
 func (s *server) routes() []route {
-	const (
-		get, head, post    = fasthttp.MethodGet, fasthttp.MethodHead, fasthttp.MethodPost
-		put, patch, remove = fasthttp.MethodPut, fasthttp.MethodPatch, fasthttp.MethodDelete
-	)
 	return []route{
 		{post, "/sandboxes", s.idempotent(s.create(v1Timeout))},
 		{post, "/v2/sandboxes", s.idempotent(s.create(v2Timeout))},
@@ -76,10 +78,26 @@ func (s *server) routes() []route {
 		{get, "/images", s.listImages},
 		{remove, "/images", s.deleteImage},
 
-		{get, "/storage", s.usage},
-		{post, "/storage/gc", s.collect},
-		{post, "/storage/verify", s.verify},
-		{remove, "/storage/nodes/{id}", s.forgetNode},
+		{get, "/quota", s.ownQuota},
+	}
+}
+
+// routes are for the operator alone.
+func (n *node) routes() []route {
+	return []route{
+		{get, "/node/usage", n.nodeUsage},
+		{get, "/metrics", scrape()},
+
+		{get, "/storage", n.usage},
+		{post, "/storage/gc", n.collect},
+		{post, "/storage/verify", n.verify},
+		{remove, "/storage/nodes/{id}", n.forgetNode},
+
+		{post, "/keys", n.createKey},
+		{get, "/keys", n.listKeys},
+		{remove, "/keys/{id}", n.revokeKey},
+		{get, "/quotas", n.listQuotas},
+		{patch, "/quotas/{team}", n.setQuota},
 	}
 }
 

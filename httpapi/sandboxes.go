@@ -162,7 +162,7 @@ func (s *server) fork(c *fasthttp.RequestCtx) error {
 	if count < 1 || count > maxForks {
 		return invalid("count must be from 1 to %d, not %d", maxForks, count)
 	}
-	ctx, stop := s.whileWanted(c)
+	ctx, stop := whileWanted(s.stopping, c)
 	defer stop()
 	children, err := s.Sandboxes.Fork(unlessRetried(ctx, c), pathID(c), count, timeout, requestOf(c))
 	if err != nil {

@@ -74,7 +74,7 @@ func (s *server) exportSnapshot(c *fasthttp.RequestCtx) error {
 		return err
 	}
 	defer snap.Release()
-	ctx, cancel := s.whileWanted(c)
+	ctx, cancel := whileWanted(s.stopping, c)
 	defer cancel()
 	pushed, err := s.Images.Export(ctx, snap, r.Image, r.Registry)
 	if err != nil && ctx.Err() != nil {
@@ -97,7 +97,7 @@ func (s *server) listSnapshots(c *fasthttp.RequestCtx) error {
 		named := badName == nil && ref.Covers(e.Name, e.ID, e.Tag)
 		return e.Sandbox == "" || sandboxID != "" && sandboxID != e.Sandbox || name != "" && !named
 	})
-	entries, err = page(c, entries, false, func(e template.Entry) position { return position{e.CreatedAt.UnixNano(), e.BuildID + e.Tag} })
+	entries, err = page(c, entries, func(e template.Entry) position { return position{e.CreatedAt.UnixNano(), e.BuildID + e.Tag} })
 	if err != nil {
 		return err
 	}

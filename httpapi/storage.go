@@ -24,57 +24,57 @@ type cacheView struct {
 	Requests     int64 `json:"requests"`
 }
 
-func (s *server) usage(c *fasthttp.RequestCtx) error {
-	ctx, stop := s.whileWanted(c)
+func (n *node) usage(c *fasthttp.RequestCtx) error {
+	ctx, stop := whileWanted(n.stopping, c)
 	defer stop()
-	usage, err := s.Snapshots.Usage(ctx)
+	usage, err := n.Snapshots.Usage(ctx)
 	if err != nil {
 		return err
 	}
-	stats, err := s.Storage.CacheStats()
+	stats, err := n.Storage.CacheStats()
 	if err != nil {
 		return err
 	}
 	return reply(c, fasthttp.StatusOK, usageView{usage, cacheView(stats)})
 }
 
-func (s *server) collect(c *fasthttp.RequestCtx) error {
+func (n *node) collect(c *fasthttp.RequestCtx) error {
 	var r struct {
 		DryRun bool `json:"dryRun"`
 	}
 	if err := decode(c, &r); err != nil {
 		return err
 	}
-	ctx, stop := s.whileWanted(c)
+	ctx, stop := whileWanted(n.stopping, c)
 	defer stop()
-	collection, err := s.Snapshots.Collect(ctx, r.DryRun)
+	collection, err := n.Snapshots.Collect(ctx, r.DryRun)
 	if err != nil {
 		return err
 	}
 	return reply(c, fasthttp.StatusOK, collection)
 }
 
-func (s *server) forgetNode(c *fasthttp.RequestCtx) error {
-	if err := s.Snapshots.ForgetNode(s.stopping, pathID(c)); err != nil {
+func (n *node) forgetNode(c *fasthttp.RequestCtx) error {
+	if err := n.Snapshots.ForgetNode(n.stopping, pathID(c)); err != nil {
 		return err
 	}
 	return noContent(c)
 }
 
-func (s *server) verify(c *fasthttp.RequestCtx) error {
+func (n *node) verify(c *fasthttp.RequestCtx) error {
 	var r struct {
 		Names []string `json:"names"`
 	}
 	if err := decode(c, &r); err != nil {
 		return err
 	}
-	scope := snapshot.Scope{Owners: s.Sandboxes.Pauses()}
+	scope := snapshot.Scope{Owners: n.Sandboxes.Pauses()}
 	for _, name := range r.Names {
 		scope.Only = append(scope.Only, snapshot.Choice{Name: name, Matches: known(name)})
 	}
-	ctx, stop := s.whileWanted(c)
+	ctx, stop := whileWanted(n.stopping, c)
 	defer stop()
-	verified, err := s.Snapshots.Verify(ctx, scope)
+	verified, err := n.Snapshots.Verify(ctx, scope)
 	if err != nil {
 		return err
 	}

@@ -26,10 +26,10 @@ func timed(r route, handle fasthttp.RequestHandler) fasthttp.RequestHandler {
 	}
 }
 
-func (s *server) telemetryRoutes() []route {
-	scrape := fasthttpadaptor.NewFastHTTPHandler(promhttp.Handler())
-	return []route{{fasthttp.MethodGet, "/metrics", func(c *fasthttp.RequestCtx) error {
-		scrape(c)
+func scrape() handler {
+	gather := fasthttpadaptor.NewFastHTTPHandler(promhttp.Handler())
+	return func(c *fasthttp.RequestCtx) error {
+		gather(c)
 		return nil
-	}}}
+	}
 }

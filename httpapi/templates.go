@@ -106,7 +106,7 @@ func (s *server) listTemplates(c *fasthttp.RequestCtx) error {
 func (s *server) pageTemplates(c *fasthttp.RequestCtx) error {
 	views, err := s.templates()
 	if err == nil {
-		views, err = page(c, views, false, templateView.position)
+		views, err = page(c, views, templateView.position)
 	}
 	if err != nil {
 		return err

@@ -25,6 +25,9 @@ type Credentials struct {
 	ServiceAccountJSON string `json:"serviceAccountJson,omitempty"`
 }
 
+// Anonymous is no credentials at all, where nil stands for those in Docker's files.
+var Anonymous = &Credentials{}
+
 // tokenUser is the user name by which Docker marks a password as an identity token.
 const tokenUser = "<token>"
 
@@ -36,7 +39,7 @@ func (c Credentials) String() string { return c.Type + " credentials" }
 
 // Check reports what c lacks, without asking anyone. nil is valid.
 func (c *Credentials) Check() error {
-	if c == nil {
+	if c == nil || c == Anonymous {
 		return nil
 	}
 	switch c.Type {
@@ -64,7 +67,7 @@ func (c *Credentials) serviceAccount() string { return text.Decode([]byte(c.Serv
 
 func (c *Credentials) authenticator(ctx context.Context) (authn.Authenticator, error) {
 	switch {
-	case c == nil:
+	case c == nil, c == Anonymous:
 		return authn.Anonymous, nil
 	case c.Type == "aws":
 		return c.ecrLogin(ctx)

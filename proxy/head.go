@@ -10,6 +10,7 @@ import (
 	"github.com/valyala/fasthttp"
 
 	"agentenv/envd/api"
+	"agentenv/team"
 )
 
 var (
@@ -23,8 +24,9 @@ func isHeader(name []byte, header string) bool {
 
 // guestHead appends a request's head without the headers that are not a guest's
 // business, and with mask, if there is one, for its Host. Deleting headers with
-// fasthttp would reorder the others.
-func guestHead(head []byte, h *fasthttp.RequestHeader, apiKey, mask string) []byte {
+// fasthttp would reorder the others. An API key is known by its shape, so that
+// no guest can be used to tell a good one from a bad.
+func guestHead(head []byte, h *fasthttp.RequestHeader, mask string) []byte {
 	h.SetNoDefaultContentType(true)
 	var original string
 	if mask != "" {
@@ -34,7 +36,7 @@ func guestHead(head []byte, h *fasthttp.RequestHeader, apiKey, mask string) []by
 	for line := range bytes.Lines(h.Header()) {
 		name, value, _ := bytes.Cut(line, []byte(":"))
 		is := func(header string) bool { return isHeader(name, header) }
-		private := is(api.ControlHeader) || is(headerTrafficToken) || is(headerAPIKey) && same(bytes.TrimSpace(value), apiKey)
+		private := is(api.ControlHeader) || is(headerTrafficToken) || is(headerAPIKey) && team.IsSecret(bytes.TrimSpace(value))
 		if !private && (mask == "" || !is(headerOriginalHost)) {
 			head = append(head, line...)
 		}

@@ -18,7 +18,7 @@ func TestMaskReplacesHost(t *testing.T) {
 	} {
 		var h fasthttp.RequestHeader
 		must(t, h.Read(bufio.NewReader(strings.NewReader(c.sent+"\r\n"))))
-		if got := string(guestHead(nil, &h, "key", c.mask)); got != c.want+"\r\n" {
+		if got := string(guestHead(nil, &h, c.mask)); got != c.want+"\r\n" {
 			t.Errorf("%q masked as %q gives %q", c.sent, c.mask, got)
 		}
 	}

@@ -53,7 +53,7 @@ func (s *Server) serveGuest(c *client, to destination) bool {
 	if refused := s.connect(guest, head, to); refused != nil {
 		return c.decline(refused)
 	}
-	c.requestHead = guestHead(c.requestHead[:0], head, s.apiKey, guest.mask)
+	c.requestHead = guestHead(c.requestHead[:0], head, guest.mask)
 	for {
 		*x = exchange{client: c, server: s, to: to, guest: guest, toGuest: tolerant{w: c.wires.toGuest.to(guest.socket)}}
 		switch x.run() {

@@ -80,7 +80,7 @@ func newRig(t *testing.T, p path) *rig {
 	closeLater(t, network)
 	r := &rig{T: t, path: p, node: standin.NewNode(network)}
 	r.create()
-	cfg := Config{Sandboxes: r.node, API: digestAPI, APIKey: "key"}
+	cfg := Config{Sandboxes: r.node, API: digestAPI}
 	if p.fastPath {
 		cfg.FastPath, err = steer.Open("")
 		must(t, err)

@@ -18,6 +18,7 @@ import (
 	"agentenv/envd/api"
 	"agentenv/sandbox"
 	"agentenv/sandbox/machine"
+	"agentenv/team"
 )
 
 const (
@@ -244,6 +245,8 @@ func (to destination) absent(err error) *refusal {
 		return to.refuse(fasthttp.StatusServiceUnavailable, "The server is shutting down")
 	case errors.Is(err, machine.ErrNoMemory):
 		return to.refuse(fasthttp.StatusServiceUnavailable, "The sandbox is paused, and the node is too short of memory to resume it; try again later")
+	case errors.Is(err, team.ErrQuota):
+		return to.refuse(fasthttp.StatusTooManyRequests, "The sandbox is paused, and its team's quota has no room to resume it")
 	default:
 		return to.refuse(fasthttp.StatusBadGateway, "The sandbox is paused and could not be woken; connecting to it says why")
 	}

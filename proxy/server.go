@@ -61,8 +61,7 @@ type Sandboxes interface {
 type Config struct {
 	Sandboxes Sandboxes
 	// API is given the requests that name no sandbox.
-	API    fasthttp.RequestHandler
-	APIKey string
+	API fasthttp.RequestHandler
 	// FastPath, if set, takes over long and large streams.
 	FastPath *steer.Steerer
 }
@@ -71,7 +70,6 @@ type Config struct {
 type Server struct {
 	sandboxes Sandboxes
 	api       fasthttp.RequestHandler
-	apiKey    string
 	fastPath  *steer.Steerer
 	searches  *rate.Limiter // failed searches for a signed URL's sandbox
 	counts    counts
@@ -87,7 +85,7 @@ type Server struct {
 // New returns a server that has yet to Serve.
 func New(cfg Config) *Server {
 	s := &Server{
-		sandboxes: cfg.Sandboxes, api: cfg.API, apiKey: cfg.APIKey, fastPath: cfg.FastPath,
+		sandboxes: cfg.Sandboxes, api: cfg.API, fastPath: cfg.FastPath,
 		searches: rate.NewLimiter(20, 100), clients: map[*client]struct{}{},
 	}
 	s.life, s.end = context.WithCancel(context.Background())

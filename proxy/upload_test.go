@@ -43,7 +43,7 @@ func call(t *testing.T) caller { return callPort(t, nil) }
 func callPort(t testing.TB, config *tls.Config) caller {
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	must(t, err)
-	s := New(Config{API: digestAPI, APIKey: "key"})
+	s := New(Config{API: digestAPI})
 	go s.Serve(l, config)
 	conn, err := net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr))
 	must(t, err)

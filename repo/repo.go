@@ -39,10 +39,11 @@ const (
 	Pins       Kind = "pins"
 	Collectors Kind = "collectors"
 	Claims     Kind = "claims"
+	Teams      Kind = "teams"
 )
 
 // Kinds is every kind.
-var Kinds = []Kind{Layers, Traces, States, Manifests, Derived, Templates, Images, Blanks, Nodes, Pins, Collectors, Claims}
+var Kinds = []Kind{Layers, Traces, States, Manifests, Derived, Templates, Images, Blanks, Nodes, Pins, Collectors, Claims, Teams}
 
 // MaxSmall bounds the objects that Read, Load and Swap take.
 const MaxSmall = 16 << 20

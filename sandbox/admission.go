@@ -17,7 +17,7 @@ import (
 // InService gives the record of each sandbox that is being served, by its machine. It waits for no operation.
 func (m *Manager) InService() map[*machine.Machine]Record {
 	records := map[*machine.Machine]Record{}
-	for _, s := range m.all() {
+	for _, s := range m.running() {
 		if vm, record := s.inService(); vm != nil {
 			records[vm] = record
 		}

@@ -48,6 +48,19 @@ func (j *journal) addGuest(id string, latest []api.Event) {
 
 func byTime(a, b api.Event) int { return a.Time.Compare(b.Time) }
 
+// own says whose a log is, for when its sandbox has gone.
+func (j *journal) own(id, team string) {
+	j.host.change(id, func(l *eventLog) { l.team = &team })
+}
+
+// wasOf reports whether own gave a log, which is still kept, to that team.
+func (j *journal) wasOf(id, team string) bool {
+	j.host.mu.Lock()
+	defer j.host.mu.Unlock()
+	l := j.host.logs[id]
+	return l != nil && l.team != nil && *l.team == team
+}
+
 // end starts the time for which a log outlives its sandbox.
 func (j *journal) end(id string) {
 	j.host.end(id)
@@ -57,6 +70,7 @@ func (j *journal) end(id string) {
 // eventLog is one sandbox's latest events from one source.
 type eventLog struct {
 	id       string
+	team     *string     // once its sandbox has gone
 	events   []api.Event // oldest first
 	bytes    int
 	endedAt  time.Time

@@ -8,13 +8,15 @@ import (
 	"sync"
 
 	"agentenv/sandbox/machine"
+	"agentenv/team"
 )
 
-// Manager is every sandbox on this node. It is safe for concurrent use.
+// Manager is every sandbox on this node, of every team. It is safe for concurrent use.
 type Manager struct {
 	runtime *machine.Runtime
 	records *Records
 	rates   Rates
+	teams   *team.Registry
 	journal journal
 
 	operations sync.WaitGroup
@@ -23,6 +25,7 @@ type Manager struct {
 	mu        sync.Mutex
 	closed    bool
 	sandboxes map[string]*sandbox
+	ledgers   map[string]*ledger // by team
 }
 
 // begin admits an operation, which must call operations.Done.
@@ -93,6 +96,7 @@ func (m *Manager) update(s *sandbox, change func(*Record)) error {
 		return err
 	}
 	s.set(func() { s.record = record })
+	m.enter(s)
 	m.schedule(s)
 	return nil
 }

@@ -83,6 +83,9 @@ func (r *Records) SetToken(token string) error {
 // Close closes the database.
 func (r *Records) Close() error { return r.db.Close() }
 
+// Import stores sandboxes that the next Open is to find.
+func (r *Records) Import(records ...Record) error { return r.put(records...) }
+
 // put stores records, all or none.
 func (r *Records) put(records ...Record) error {
 	var writes []write

@@ -11,17 +11,3 @@ type Request struct {
 	Digest string    `json:"digest"`
 	Time   time.Time `json:"time"`
 }
-
-// MadeBy describes the sandboxes, lost ones too, that calls with key have made since a time.
-func (m *Manager) MadeBy(key string, since time.Time) (made []Info) {
-	for _, s := range m.all() {
-		s.mu.Lock()
-		match := s.record.Request.Key == key && s.record.Request.Time.After(since)
-		s.mu.Unlock()
-		if match {
-			info, _ := s.info() // its state says if it is lost
-			made = append(made, info)
-		}
-	}
-	return made
-}

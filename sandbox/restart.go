@@ -13,21 +13,22 @@ import (
 	"agentenv/envd/api"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
+	"agentenv/team"
 )
 
 // Open loads the sandboxes on record and holds their snapshots. It touches no
 // VM: Adopt and ResumeSuspended do.
-func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime, rates Rates) (*Manager, error) {
+func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime, rates Rates, teams *team.Registry) (*Manager, error) {
 	stored, err := records.all()
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{runtime: rt, records: records, rates: rates, sandboxes: map[string]*sandbox{}}
+	m := &Manager{runtime: rt, records: records, rates: rates, teams: teams, sandboxes: make(map[string]*sandbox, len(stored))}
 	for _, record := range stored {
 		if record.Snapshot != "" && !snapshots.Known() {
 			return nil, fmt.Errorf("the repository does not know this node, though its sandbox %s is paused there: mount or name the right one, or delete %s to start afresh", record.ID, records.db.Path())
 		}
-		m.sandboxes[record.ID] = &sandbox{record: record}
+		m.enter(&sandbox{record: record})
 		m.noteReloaded(record)
 	}
 	if err := m.each(32, func(s *sandbox) error { return m.reclaim(s, snapshots) }); err != nil {
@@ -96,6 +97,7 @@ func (m *Manager) setAside(s *sandbox, cause error) {
 		s.record.State, s.record.Cause, s.record.Suspended = Lost, cause.Error(), false
 		s.record.AutoPause, s.record.Retention = true, 0
 	})
+	m.enter(s)
 	m.announce(s.record.ID, slog.LevelError, "sandbox lost", "cause", s.record.Cause)
 }
 

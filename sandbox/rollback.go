@@ -20,7 +20,7 @@ func (m *Manager) Rollback(ctx context.Context, id string, to *snapshot.Snapshot
 		if s.release != nil && s.record.State == Lost { // set aside, so its record must stay as it is
 			return s.check()
 		}
-		if err := m.rollBack(ctx, s, to, ancestors, timeout); err != nil {
+		if err := m.withRoom(s, runningLoad(s.record.Shape), func() error { return m.rollBack(ctx, s, to, ancestors, timeout) }); err != nil {
 			m.note(id, slog.LevelWarn, "rollback failed", "error", err.Error())
 			return err
 		}

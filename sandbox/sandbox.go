@@ -47,6 +47,9 @@ const (
 	Lost    State = "lost"
 )
 
+// States is every state.
+var States = []State{Running, Paused, Lost}
+
 // Part is how much of a sandbox is captured, or restored.
 type Part bool
 
@@ -66,6 +69,8 @@ var (
 
 // Options are what a user chooses at create. Forks inherit them.
 type Options struct {
+	// Team is whose it is. That never changes.
+	Team       string            `json:"team,omitempty"`
 	TemplateID string            `json:"templateID"`
 	Alias      string            `json:"alias,omitempty"`
 	Metadata   map[string]string `json:"metadata,omitempty"`
@@ -151,6 +156,10 @@ type sandbox struct {
 	release    func() // of what is kept for it while it is set aside
 	pauseAsked bool   // its latest pause was a user's, who is likely to resume it
 
+	// Written under both op and Manager.mu.
+	entered *Record // as its team's ledger has it
+	charged load
+
 	// Written under both op and mu, so read under either.
 	mu       sync.Mutex
 	record   Record
@@ -186,8 +195,17 @@ func (s *sandbox) set(change func()) {
 func (s *sandbox) info() (Info, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	pending := slices.ContainsFunc(s.captures, func(d *snapshot.Durability) bool { return !d.Durable() })
-	return Info{Record: s.record, Durable: !pending}, s.check()
+	return Info{Record: s.record, Durable: s.durableLocked()}, s.check()
+}
+
+func (s *sandbox) durable() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.durableLocked()
+}
+
+func (s *sandbox) durableLocked() bool {
+	return !slices.ContainsFunc(s.captures, func(d *snapshot.Durability) bool { return !d.Durable() })
 }
 
 // follow counts snap among the captures that Info.Durable speaks of.

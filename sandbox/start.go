@@ -31,19 +31,31 @@ func (m *Manager) Create(ctx context.Context, from *snapshot.Snapshot, ancestors
 		return Info{}, err
 	}
 	defer m.operations.Done()
+	if err := m.reserveNew(options.Team, from.Shape, 1); err != nil {
+		return Info{}, err
+	}
 	started := m.spawn(ctx, from, ancestors, lineage.Created, options, nil, timeout, 1)[0]
 	return started.Info, started.Err
 }
 
 // Fork starts count copies of a running sandbox, which is frozen once and
 // carries on. Each copy succeeds or fails alone, and gives up if ctx ends.
+// The team's quota must have room for all of them.
 func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.Duration, request Request) ([]Started, error) {
 	if err := m.begin(); err != nil {
 		return nil, err
 	}
 	defer m.operations.Done()
+	parent, err := m.Get(id)
+	if err == nil {
+		err = m.reserveNew(parent.Team, parent.Shape, count)
+	}
+	if err != nil {
+		return nil, err
+	}
 	snap, source, err := m.Snapshot(id, Whole)
 	if err != nil {
+		m.refund(parent.Team, parent.Shape, count)
 		return nil, err
 	}
 	defer snap.Release()
@@ -55,7 +67,7 @@ func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.D
 	return children, nil
 }
 
-// spawn restores from count times. Lifetimes start together, when all are up.
+// spawn restores from count times, in room that has been reserved. Lifetimes start together, when all are up.
 func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors lineage.Path, kind lineage.Kind, options Options, resolved []ebpf.Resolved, timeout time.Duration, count int) []Started {
 	env, popular := options.Env, true
 	if kind == lineage.Fork { // its capture has the variables, and is not restored again
@@ -93,7 +105,9 @@ func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors 
 			machines[i].Stop()
 		default:
 			r.Info = m.admit(r.Record, machines[i], from)
+			continue
 		}
+		m.refund(options.Team, from.Shape, 1)
 	}
 	return results
 }
@@ -122,14 +136,12 @@ func (r *Record) run(timeout time.Duration) {
 }
 
 func (m *Manager) admit(record Record, vm *machine.Machine, from *snapshot.Snapshot) Info {
-	s := &sandbox{record: record}
+	s := &sandbox{record: record, charged: record.load()}
 	s.op.Lock()
 	defer s.op.Unlock()
 	s.follow(from)
 	m.serve(s, vm)
-	m.mu.Lock()
-	m.sandboxes[record.ID] = s
-	m.mu.Unlock()
+	m.enter(s)
 	m.schedule(s) // last, since the timer finds it by id
 	m.announce(record.ID, slog.LevelInfo, "sandbox created", "template", record.TemplateID, "snapshot", from.ID, "deadline", record.deadline())
 	info, _ := s.info() // it is running
@@ -187,6 +199,10 @@ func (m *Manager) Wake(id string) (vm *machine.Machine, err error) {
 
 // resume restores a paused sandbox. running makes its record that of a running one.
 func (m *Manager) resume(s *sandbox, part Part, running func(*Record)) error {
+	return m.withRoom(s, runningLoad(s.record.Shape), func() error { return m.restorePause(s, part, running) })
+}
+
+func (m *Manager) restorePause(s *sandbox, part Part, running func(*Record)) error {
 	from, err := m.partOfPause(s, part)
 	if err != nil {
 		return err

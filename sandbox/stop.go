@@ -34,7 +34,7 @@ func capture(vm *machine.Machine, part Part, after machine.After, shuttingDown b
 // Pause captures a running sandbox and stops its VM.
 func (m *Manager) Pause(id string, part Part) error {
 	return m.whileRunning(id, func(s *sandbox) error {
-		if err := m.pause(s, part, false); err != nil {
+		if err := m.withRoom(s, load{paused: 1}, func() error { return m.pause(s, part, false) }); err != nil {
 			return err
 		}
 		s.pauseAsked = true
@@ -119,9 +119,8 @@ func (m *Manager) remove(s *sandbox) error {
 	}
 	vm := s.machine
 	s.set(func() { s.removed, s.machine = true, nil })
-	m.mu.Lock()
-	delete(m.sandboxes, s.record.ID)
-	m.mu.Unlock()
+	m.journal.own(s.record.ID, s.record.Team) // before its id stops saying whose its log is
+	m.enter(s)
 	m.schedule(s)
 	if vm != nil {
 		vm.Stop()
@@ -142,6 +141,7 @@ func (m *Manager) lose(s *sandbox, cause string) {
 		s.machine = nil
 		s.record.State, s.record.Cause, s.record.EndAt, s.record.Suspended = Lost, cause, time.Now().UTC(), false
 	})
+	m.enter(s)
 	if vm != nil {
 		vm.Stop()
 	}

@@ -27,6 +27,9 @@ func (o origin) lasting() bool { return o.Key != "" && !o.Fleeting }
 type Step struct {
 	// Recipe stands for everything that Make depends on, but for the disk below.
 	Recipe string
+	// Team keeps the result to one team. Whoever shared it could learn what the other had
+	// done, get a layer by naming its digest, or leave one of its own for the other to find.
+	Team string
 	// Fresh runs Make even if its result is known, and has the new one used from then on.
 	Fresh bool
 	// Fleeting keeps the result to this node, and lets compaction absorb it.
@@ -35,11 +38,19 @@ type Step struct {
 	Make func() (*Snapshot, error)
 }
 
+func (s Step) key(parent *Snapshot) string {
+	key := keyOf(top(parent.Disk), s.Recipe)
+	if s.Team == "" {
+		return key
+	}
+	return keyOf([]string{key, s.Team}, "") // no other key is made of two names
+}
+
 // Derive returns a transient snapshot of what step makes of parent's disk. Make is
 // not called if a layer that it made over that disk is still held on this node, or
 // named on any. Callers with the same step take turns, so that one does the work for all.
 func (s *Store) Derive(ctx context.Context, parent *Snapshot, step Step) (_ *Snapshot, reused bool, err error) {
-	key, next := keyOf(top(parent.Disk), step.Recipe), parent.DiskAlone()
+	key, next := step.key(parent), parent.DiskAlone()
 	done, err := s.takeTurn(ctx, key)
 	if err != nil {
 		return nil, false, err

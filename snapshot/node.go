@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"time"
 
 	"agentenv/internal/format"
@@ -117,7 +118,7 @@ func (s *Store) signOff() error {
 // ForgetNode gives up all that a node which is gone for good had pinned or kept
 // for itself, its paused sandboxes included. The next collection deletes it.
 func (s *Store) ForgetNode(ctx context.Context, id string) error {
-	if !validName.MatchString(id) {
+	if !validName.MatchString(id) || strings.HasPrefix(id, teamMark) {
 		return fmt.Errorf("%w: %.100q", ErrNoSuchNode, id)
 	}
 	var node storedNode

@@ -71,22 +71,35 @@ func (s shelved) awaits(id, self string) bool {
 type Shelf[T Record] struct {
 	store   *Store
 	kind    repo.Kind
-	prefix  string // of the records that are one node's own
+	prefix  string // of the records that are one node's or one team's
+	team    string
 	seed    maphash.Seed
 	writing [64]sync.Mutex // by key
-	own     sync.Map       // those records by key, as no other node changes them
+	own     *sync.Map      // a node's own records by key, as no other node changes them
 }
 
-// SharedShelf returns the records of a kind that every node sees.
+// SharedShelf returns the records of a kind that every node sees, and that are no team's.
 func SharedShelf[T Record](s *Store, kind repo.Kind) *Shelf[T] {
 	return &Shelf[T]{store: s, kind: kind, seed: maphash.MakeSeed()}
+}
+
+// teamMark begins the name of a team's record. No node's id has a hyphen.
+const teamMark = "team-"
+
+// TeamShelf is SharedShelf for one team, whose keys have nothing to do with another's. Its name has no dot.
+func TeamShelf[T Record](s *Store, kind repo.Kind, team string) *Shelf[T] {
+	shelf := SharedShelf[T](s, kind)
+	if team != "" {
+		shelf.prefix, shelf.team = teamMark+team+".", team
+	}
+	return shelf
 }
 
 // OwnShelf returns the records of a kind that only this node sees. What they name
 // stays held once it has been used, and so needs no answer from the repository.
 func OwnShelf[T Record](s *Store, kind repo.Kind) *Shelf[T] {
 	shelf := SharedShelf[T](s, kind)
-	shelf.prefix = s.node + "."
+	shelf.prefix, shelf.own = s.node+".", new(sync.Map)
 	return shelf
 }
 
@@ -113,7 +126,7 @@ func (s *Shelf[T]) load(key string) (stored shelved, version repo.Version, err e
 }
 
 func (s *Shelf[T]) lookUp(key string) (stored shelved, err error) {
-	if s.prefix == "" {
+	if s.own == nil {
 		stored, _, err = s.load(key)
 		return stored, err
 	}
@@ -207,7 +220,7 @@ func (s *Shelf[T]) Hold(key string, pick func(T) (id string)) (record T, _ *Snap
 
 func (s *Shelf[T]) keep(snap *Snapshot) {
 	wait := lingerFor
-	if s.prefix != "" {
+	if s.own != nil {
 		wait = math.MaxInt64
 	}
 	s.store.mu.Lock()
@@ -239,6 +252,9 @@ func (s *Shelf[T]) Update(key string, adding *Snapshot, change func(*T) error) (
 
 func (s *Shelf[T]) replace(key string, old shelved, version repo.Version, record T, adding *Snapshot) (err error) {
 	next := shelved{Version: formatVersion, Title: record.Title(), Pointers: record.Pointers(), Arriving: map[string]arrival{}}
+	if s.team != "" {
+		next.Title = s.team + "/" + next.Title
+	}
 	for id, a := range old.Arriving {
 		if next.names(id) && old.awaits(id, "") {
 			next.Arriving[id] = a
@@ -272,7 +288,7 @@ func (s *Shelf[T]) replace(key string, old shelved, version repo.Version, record
 	if err != nil {
 		return err
 	}
-	if s.prefix != "" {
+	if s.own != nil {
 		s.own.Store(key, next)
 	}
 	if named {

@@ -5,7 +5,8 @@
 // and read at each use. A tag whose snapshot did not survive a power cut stays, to say so.
 //
 // Built-in templates are each node's own, since they depend on its guest and its
-// VMM. A user's template of the same name hides one.
+// VMM. A team's template of the same name hides one from that team. All other names
+// and ids are one team's own, and mean nothing to another.
 package template
 
 import (
@@ -22,6 +23,7 @@ import (
 	"agentenv/repo"
 	"agentenv/sandbox/lineage"
 	"agentenv/snapshot"
+	"agentenv/team"
 )
 
 // ErrNotFound means that no template has that name, id or tag.
@@ -59,20 +61,38 @@ func entryOf(about About, tag string, build Build, snap *snapshot.Snapshot) Entr
 	return Entry{about, tag, build, snap.Manifest, snap.Durability.Durable()}
 }
 
-// Catalog is every template. It is safe for concurrent use.
+// Catalog is one team's templates, and the built-in ones. It is safe for concurrent use.
 type Catalog struct {
+	Owner
 	snapshots   *snapshot.Store
 	shared, own *snapshot.Shelf[record]
+	counting    sync.Mutex // held from a count for the quota until the change that it allows is stored
 
 	mu   sync.Mutex
 	uses map[string]Uses
 }
 
-// New returns the catalog of a store's repository.
+// Owner is whose a catalog is. The zero value is the operator.
+type Owner struct {
+	Team string
+	// Teams has its quota.
+	Teams *team.Registry
+	// HasPause reports whether a snapshot is the pause of one of its sandboxes.
+	HasPause func(snapshotID string) bool
+}
+
+// New returns the operator's catalog in a store's repository.
 func New(snapshots *snapshot.Store) *Catalog {
+	return newCatalog(snapshots, snapshot.OwnShelf[record](snapshots, repo.Templates), Owner{})
+}
+
+// For returns a team's catalog. A team must have only one.
+func (c *Catalog) For(owner Owner) *Catalog { return newCatalog(c.snapshots, c.own, owner) }
+
+func newCatalog(snapshots *snapshot.Store, builtIn *snapshot.Shelf[record], owner Owner) *Catalog {
 	return &Catalog{
-		snapshots: snapshots, uses: map[string]Uses{},
-		shared: snapshot.SharedShelf[record](snapshots, repo.Templates), own: snapshot.OwnShelf[record](snapshots, repo.Templates),
+		Owner: owner, snapshots: snapshots, uses: map[string]Uses{},
+		shared: snapshot.TeamShelf[record](snapshots, repo.Templates, owner.Team), own: builtIn,
 	}
 }
 
@@ -130,9 +150,11 @@ func (c *Catalog) Resolve(ref Ref) (Entry, *snapshot.Snapshot, error) {
 		return Entry{}, nil, fmt.Errorf("%w: tag %q does not exist for template %q", ErrNotFound, ref.tag(), ref.Name)
 	}
 	// What a lost sandbox leaves has no name, and is offered by its own id.
-	if snap := c.snapshots.Get(ref.Name); snap != nil {
+	snap := c.snapshots.Get(ref.Name)
+	if snap != nil && (c.Team == team.Operator || c.HasPause(snap.ID)) {
 		return entryOf(About{ID: ref.Name}, DefaultTag, Build{Pointer: snapshot.Pointer{Snapshot: snap.ID}}, snap), snap, nil
 	}
+	snap.Release()
 	return Entry{}, nil, fmt.Errorf("%w: %q", ErrNotFound, ref.Name)
 }
 

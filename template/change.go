@@ -13,6 +13,7 @@ import (
 
 	"agentenv/internal/ident"
 	"agentenv/snapshot"
+	"agentenv/team"
 )
 
 // A build that has lost its tags is kept for a day after it was made, and then
@@ -24,10 +25,24 @@ const (
 
 // update stores what change makes of a record. adding is the snapshot that it may newly name.
 func (c *Catalog) update(p place, adding *snapshot.Snapshot, change func(*record) error) (record, error) {
+	quota, total := c.Teams.Quota(c.Team), 0
+	if _, limited := quota[team.Templates]; limited && adding != nil {
+		c.counting.Lock()
+		defer c.counting.Unlock()
+		var err error
+		if total, err = c.Count(context.Background()); err != nil {
+			return record{}, err
+		}
+	}
 	t, err := p.Update(p.id, adding, func(t *record) error {
-		before, tags := t.builds(), len(t.Tags)
+		before, tags, count := t.builds(), len(t.Tags), t.count()
 		if err := change(t); err != nil {
 			return err
+		}
+		if more := t.count() - count; more > 0 {
+			if err := quota.Allow(team.Templates, total, more); err != nil {
+				return err
+			}
 		}
 		t.retire(before, len(t.Tags) >= tags)
 		return nil
@@ -46,8 +61,8 @@ func (c *Catalog) edit(name string, adding *snapshot.Snapshot, change func(*reco
 	if err != nil {
 		return t, err
 	}
-	if p.id == baseID {
-		return t, fmt.Errorf("%w %q: the built-in template cannot be deleted or changed", ErrBadName, Base)
+	if p.id == baseID || p.Shelf == c.own && c.Team != team.Operator {
+		return t, fmt.Errorf("%w %q: the built-in template cannot be deleted or changed", ErrBadName, t.Name)
 	}
 	return c.update(p, adding, func(t *record) error {
 		if len(t.Tags) == 0 {

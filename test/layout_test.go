@@ -18,7 +18,7 @@ var tiers = [][]string{
 	{"template"},
 	{"sandbox"},
 	{"snapshot", "image"},
-	{"storage", "balloon"},
+	{"storage", "balloon", "team"},
 	{"vmm", "ublk", "pagecache", "ebpf"},
 	{"repo"},
 	{"layer"},

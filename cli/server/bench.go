@@ -56,6 +56,13 @@ func benchCommand(s *settings) *cobra.Command {
 			}
 			report.Density = &density
 		}
+		if slices.Contains(load.Parts, bench.PartPaused) {
+			paused, err := runPaused(cmd, *s, bench.DefaultPausedLoad())
+			if err != nil {
+				return errors.Join(err, printReport(cmd.OutOrStdout(), report, *asJSON))
+			}
+			report.Paused = &paused
+		}
 		if slices.Contains(load.Parts, bench.PartNetwork) {
 			network, err := runNetwork(cmd, bench.DefaultNetworkLoad())
 			if err != nil {
@@ -65,7 +72,7 @@ func benchCommand(s *settings) *cobra.Command {
 		}
 		return printReport(cmd.OutOrStdout(), report, *asJSON)
 	}
-	cmd.AddCommand(benchStorageCommand(s), benchDensityCommand(s), benchNetworkCommand())
+	cmd.AddCommand(benchStorageCommand(s), benchDensityCommand(s), benchPausedCommand(s), benchNetworkCommand())
 	return cmd
 }
 

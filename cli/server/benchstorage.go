@@ -76,6 +76,7 @@ func (s *settings) startForBench(ctx context.Context, want bench.Node) (*bench.S
 	return &bench.Server{
 		Client: n.client(), Host: bench.NewHost(cpuModel(), n.driver, n.storage.Status().Frontend), Repo: n.storage.Repo(),
 		Cache: own.cacheDir, Layers: n.layersOf, Quiesce: n.runtime.Settle, DrainPools: n.runtime.DrainPools, Stop: n.stop,
+		Sandboxes: n.sandboxes, Records: n.records, Snapshots: n.snapshots, Loading: n.loading,
 	}, nil
 }
 

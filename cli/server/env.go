@@ -16,6 +16,7 @@ import (
 	"agentenv/internal/fsutil"
 	"agentenv/internal/ident"
 	"agentenv/internal/text"
+	"agentenv/team"
 )
 
 func envCommand(s *settings) *cobra.Command {
@@ -80,9 +81,7 @@ func shellWord(text string) string {
 	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
 }
 
-var validKey = regexp.MustCompile(`^e2b_[0-9a-f]{32,}$`)
-
-// loadKey returns the API key, which whoever asks first makes.
+// loadKey returns the operator's API key, which whoever asks first makes.
 func loadKey(home string) (string, error) {
 	path := filepath.Join(home, "api-key")
 	data, err := os.ReadFile(path)
@@ -95,7 +94,7 @@ func loadKey(home string) (string, error) {
 		return "", err
 	}
 	key := strings.TrimSpace(text.Decode(data))
-	if !validKey.MatchString(key) {
+	if !team.IsSecret([]byte(key)) {
 		return "", fmt.Errorf("%s must hold e2b_ and at least 32 lower-case hex digits; delete it to get a new key", path)
 	}
 	return key, nil
@@ -107,7 +106,7 @@ func makeKey(path string) error {
 	if err := os.MkdirAll(home, 0o755); err != nil {
 		return err
 	}
-	if err := fsutil.Replace(draft, home, 0o600, fsutil.Bytes([]byte("e2b_"+ident.Secret()+"\n"))); err != nil {
+	if err := fsutil.Replace(draft, home, 0o600, fsutil.Bytes([]byte(team.NewSecret()+"\n"))); err != nil {
 		return err
 	}
 	err := os.Link(draft, path)

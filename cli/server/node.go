@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -24,6 +25,7 @@ import (
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/storage"
+	"agentenv/team"
 	"agentenv/template"
 	"agentenv/template/build"
 	"agentenv/template/images"
@@ -46,6 +48,7 @@ type node struct {
 	records      *sandbox.Records
 	storage      *storage.Client
 	links        *ebpf.Network
+	teams        *team.Registry
 	snapshots    *snapshot.Store
 	candidates   []candidate
 	driver       vmm.Driver
@@ -56,7 +59,8 @@ type node struct {
 	images       *images.Library
 	builds       *build.Service
 	gate         *admission.Controller
-	memoryBytes  int64 // the host's
+	memoryBytes  int64         // the host's
+	loading      time.Duration // that openState took
 	// squeeze takes back from guests all the memory that they can spare.
 	squeeze func(context.Context)
 }
@@ -71,6 +75,7 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 		n.findVMMs,
 		n.openStorage,
 		n.openNetwork,
+		n.openTeams,
 		n.openState,
 		n.startReclaim,
 		n.startAdmission,
@@ -205,8 +210,16 @@ func (n *node) openStorage(ctx context.Context) error {
 	return nil
 }
 
+func (n *node) openTeams(ctx context.Context) (err error) {
+	if n.teams, err = team.Open(ctx, n.storage.Repo()); err == nil {
+		n.teardown.Do(n.teams.Close)
+	}
+	return err
+}
+
 // openState has the sandboxes take their holds before the sweep lets go of the rest.
 func (n *node) openState(context.Context) (err error) {
+	defer func(start time.Time) { n.loading = time.Since(start) }(time.Now())
 	n.snapshots, err = snapshot.Open(snapshot.Config{
 		Repo: n.storage.Repo(), Layers: n.storage, Staged: n.storage.Dirs().Staged(), Node: n.records.Node(),
 		Tokens: n.records, CollectEvery: n.gcInterval,
@@ -223,7 +236,7 @@ func (n *node) openState(context.Context) (err error) {
 			n.runtime.Close()
 		}
 	})
-	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime, n.egress.rates); err != nil {
+	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime, n.egress.rates, n.teams); err != nil {
 		return err
 	}
 	n.unlessLeaving(n.sandboxes.Close)

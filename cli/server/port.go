@@ -44,11 +44,14 @@ func (n *node) serve(context.Context) error {
 	}
 	waits, endWaits := context.WithCancel(context.Background())
 	api := httpapi.New(waits, httpapi.Config{
-		Sandboxes: n.sandboxes, Templates: n.templates, Key: n.key, Node: n.records.Node(), AutoPause: n.autoPause, Retention: n.retention,
+		Sandboxes: n.sandboxes, Templates: n.templates, Teams: n.teams, Key: n.key, Admission: n.gate,
 		Snapshots: n.snapshots, Storage: n.storage, Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
-		Admission: n.gate, Domain: n.suffix, Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
+		Settings: httpapi.Settings{
+			Domain: n.suffix, Node: n.records.Node(), AutoPause: n.autoPause, Retention: n.retention,
+			Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
+		},
 	})
-	server := proxy.New(proxy.Config{Sandboxes: n.sandboxes, API: api, APIKey: n.key, FastPath: n.openFastPath(n.proxy)})
+	server := proxy.New(proxy.Config{Sandboxes: n.sandboxes, API: api, FastPath: n.openFastPath(n.proxy)})
 	if err := prometheus.Register(server); err != nil {
 		endWaits()
 		return err

@@ -98,7 +98,7 @@ func (s *Service) Resolve(ctx context.Context, ref template.Ref) (template.Entry
 		return entry, nil, fmt.Errorf("%w: %w", template.ErrNotFound, missing)
 	}
 	select {
-	case made := <-s.builtIns.DoChan(ref.Name, func() (any, error) { return nil, s.makeOnRequest(ref.Name, recipe) }):
+	case made := <-s.builtIns.DoChan(ref.Name, func() (any, error) { return nil, s.operator.makeOnRequest(ref.Name, recipe) }):
 		if made.Err != nil {
 			return entry, nil, made.Err
 		}

@@ -73,7 +73,7 @@ func (j *job) prepare() (err error) {
 		if step.Type != "COPY" || step.FilesHash == "" || j.files[step.FilesHash] != nil {
 			continue
 		}
-		path, err := j.Uploads.Find(step.FilesHash)
+		path, err := j.Uploads.Of(j.Catalog.Team).Find(step.FilesHash)
 		if err != nil {
 			return fmt.Errorf("step %d: %w", i+1, err)
 		}

@@ -3,7 +3,7 @@
 //
 // Each step that touches files runs in a machine of its own and becomes one disk
 // layer, known by the disk below it and the step. So a step is cached for as long
-// as anything uses its layer, and builds that run the same step share one run.
+// as anything uses its layer, and a team's builds that run the same step share one run.
 //
 // Invariants:
 //   - A name is given only to a build that has succeeded and is durable.
@@ -62,9 +62,19 @@ type Config struct {
 	OnRequest map[string]func() (Recipe, error)
 }
 
-// Service is every build on this node. It is safe for concurrent use.
+// Service is one team's builds on this node. It is safe for concurrent use.
 type Service struct {
 	Config
+	*workshop
+
+	// Guarded by mu.
+	builds map[string]*Build
+	ended  []*Build // oldest first
+}
+
+// workshop is what all teams' services share.
+type workshop struct {
+	operator *Service      // which makes the built-in templates
 	slots    chan struct{} // one for each build that may run machines
 	builtIns singleflight.Group
 
@@ -72,26 +82,44 @@ type Service struct {
 	stop    context.CancelCauseFunc
 	running sync.WaitGroup
 
-	mu     sync.Mutex
-	builds map[string]*Build
-	ended  []*Build // oldest first
+	mu       sync.Mutex
+	services []*Service
 }
 
-// New returns a service with no builds.
+// New returns the operator's service, with no builds.
 func New(cfg Config) *Service {
-	s := &Service{Config: cfg, slots: make(chan struct{}, max(4, 2*runtime.NumCPU())), builds: map[string]*Build{}}
-	s.ctx, s.stop = context.WithCancelCause(context.Background())
+	w := &workshop{slots: make(chan struct{}, max(4, 2*runtime.NumCPU()))}
+	w.ctx, w.stop = context.WithCancelCause(context.Background())
+	w.operator = w.add(cfg)
+	return w.operator
+}
+
+// For returns the service of the team that has this catalog and library. A team must have only one.
+func (s *Service) For(catalog *template.Catalog, library *images.Library) *Service {
+	cfg := s.Config
+	cfg.Catalog, cfg.Images = catalog, library
+	return s.add(cfg)
+}
+
+func (w *workshop) add(cfg Config) *Service {
+	s := &Service{Config: cfg, workshop: w, builds: map[string]*Build{}}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.services = append(w.services, s)
 	return s
 }
 
-// Close ends the builds that are under way, and forgets all.
+// Close ends every team's builds that are under way, and forgets all.
 func (s *Service) Close() {
 	s.mu.Lock()
 	s.stop(errStopping)
+	services := s.services
 	s.mu.Unlock()
 	s.running.Wait()
-	for _, b := range s.List() {
-		s.forget(b, errStopping)
+	for _, service := range services {
+		for _, b := range service.List() {
+			service.forget(b, errStopping)
+		}
 	}
 }
 

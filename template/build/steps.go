@@ -87,7 +87,7 @@ func (j *job) addLayer(ctx context.Context, title string, act action) error {
 	if err != nil {
 		return err
 	}
-	disk, reused, err := j.Snapshots.Derive(ctx, j.disk, snapshot.Step{Recipe: string(recipe), Fresh: j.fresh, Make: func() (*snapshot.Snapshot, error) {
+	disk, reused, err := j.Snapshots.Derive(ctx, j.disk, snapshot.Step{Recipe: string(recipe), Team: j.Catalog.Team, Fresh: j.fresh, Make: func() (*snapshot.Snapshot, error) {
 		j.logf("info", "%s", title)
 		g, err := j.startOn(ctx, j.disk, act.defaults)
 		if err != nil {

@@ -51,7 +51,7 @@ func (l *Library) convert(c *Conversion) (snap *snapshot.Snapshot, err error) {
 	if snap := l.unchanged(c); snap != nil {
 		return snap, nil
 	}
-	if c.unclaim, err = l.Snapshots.Claim(c.ctx, snapshot.Key(fmt.Sprint(img.Digest, " ", c.request.DiskMB))); err != nil {
+	if c.unclaim, err = l.Snapshots.Claim(c.ctx, snapshot.Key(fmt.Sprint(img.Digest, " ", c.request.DiskMB, " ", l.team))); err != nil {
 		return nil, err
 	}
 	if snap := l.unchanged(c); snap != nil { // as another node has just made it
@@ -89,9 +89,9 @@ func (l *Library) unchanged(c *Conversion) *snapshot.Snapshot {
 
 func (l *Library) open(ctx context.Context, r Request) (*image.Image, error) {
 	if r.Upload == "" {
-		return l.Registries.Open(ctx, r.Name, r.Credentials)
+		return l.Registries.Open(ctx, r.Name, l.credentials(r.Credentials))
 	}
-	path, err := l.Uploads.Find(r.Upload)
+	path, err := l.uploads.Find(r.Upload)
 	if err != nil {
 		return nil, err
 	}
@@ -183,6 +183,7 @@ func (l *Library) lay(ctx context.Context, below *snapshot.Snapshot, recipe stri
 	defer below.Release()
 	return l.Snapshots.Derive(ctx, below, snapshot.Step{
 		Recipe: fmt.Sprintf("converter %d: %s", converterVersion, recipe),
+		Team:   l.team,
 		Make: func() (*snapshot.Snapshot, error) {
 			vm, err := l.Runtime.Unmounted(ctx, below, api.Init{})
 			if err != nil {

@@ -12,7 +12,7 @@ import (
 )
 
 // Export pushes snap's disk to a registry as an overlaybd image. With nil creds
-// it uses the server's own.
+// it uses the server's own for the operator, and none for a team.
 func (l *Library) Export(ctx context.Context, snap *snapshot.Snapshot, ref string, creds *image.Credentials) (image.Pushed, error) {
 	if err := image.CheckTarget(ref, creds); err != nil {
 		return image.Pushed{}, err
@@ -42,7 +42,7 @@ func (l *Library) Export(ctx context.Context, snap *snapshot.Snapshot, ref strin
 		}
 	}
 	config := image.Config{Env: snap.Defaults.Env, User: snap.Defaults.User, Workdir: snap.Defaults.Workdir}
-	return l.Registries.Push(ctx, ref, creds, config, files)
+	return l.Registries.Push(ctx, ref, l.credentials(creds), config, files)
 }
 
 // cleanDisk holds snap's disk as an unmount would have left it. Even one that was

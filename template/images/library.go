@@ -32,6 +32,7 @@ import (
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/storage"
+	"agentenv/team"
 	"agentenv/template/uploads"
 	"agentenv/vmm"
 )
@@ -63,20 +64,30 @@ type Config struct {
 	EmptyDisk func(ctx context.Context, path string, sizeMB int) error
 }
 
-// Library is every image in the repository, and those that this node is converting. It is safe for concurrent use.
+// Library is one team's images in the repository, and those that this node is converting for it.
+// Teams share no name and no layer. It is safe for concurrent use.
 type Library struct {
+	*workshop
+	team    string
+	shelf   *snapshot.Shelf[record]
+	uploads uploads.View
+	storing sync.Mutex
+
+	// Guarded by mu.
+	converting map[key][]*Conversion // oldest first
+	failed     map[key]*Conversion
+}
+
+// workshop is what all teams' libraries share.
+type workshop struct {
 	Config
-	shelf *snapshot.Shelf[record]
 	slots chan struct{} // one for each conversion that may run machines
 
 	ctx     context.Context
 	stop    context.CancelCauseFunc
 	running sync.WaitGroup
-	storing sync.Mutex
 
-	mu         sync.Mutex
-	converting map[key][]*Conversion // oldest first
-	failed     map[key]*Conversion
+	mu sync.Mutex
 }
 
 type key struct {
@@ -84,18 +95,30 @@ type key struct {
 	diskMB int
 }
 
-// New returns the library of a store's repository.
+// New returns the operator's library in a store's repository.
 func New(cfg Config) *Library {
-	l := &Library{
-		Config: cfg, shelf: snapshot.SharedShelf[record](cfg.Snapshots, repo.Images),
-		slots:      make(chan struct{}, max(2, runtime.NumCPU())),
-		converting: map[key][]*Conversion{}, failed: map[key]*Conversion{},
-	}
-	l.ctx, l.stop = context.WithCancelCause(context.Background())
-	return l
+	w := &workshop{Config: cfg, slots: make(chan struct{}, max(2, runtime.NumCPU()))}
+	w.ctx, w.stop = context.WithCancelCause(context.Background())
+	return w.For(team.Operator)
 }
 
-// Close ends the conversions that are under way.
+// For returns a team's library. A team must have only one.
+func (w *workshop) For(name string) *Library {
+	return &Library{
+		workshop: w, team: name, shelf: snapshot.TeamShelf[record](w.Snapshots, repo.Images, name), uploads: w.Uploads.Of(name),
+		converting: map[key][]*Conversion{}, failed: map[key]*Conversion{},
+	}
+}
+
+// credentials are those to use for a request that gave these. The server's own logins are the operator's.
+func (l *Library) credentials(given *image.Credentials) *image.Credentials {
+	if given == nil && l.team != team.Operator {
+		return image.Anonymous
+	}
+	return given
+}
+
+// Close ends every team's conversions that are under way.
 func (l *Library) Close() {
 	l.mu.Lock()
 	l.stop(errStopping)
@@ -115,7 +138,7 @@ func (l *Library) run(k key, c *Conversion) {
 		c.unclaim()
 	}
 	if errors.Is(err, image.ErrInvalid) && !errors.Is(err, errNoRoom) && c.request.Upload != "" {
-		err = errors.Join(err, l.Uploads.Remove(c.request.Upload))
+		err = errors.Join(err, l.uploads.Remove(c.request.Upload))
 	}
 
 	l.mu.Lock()

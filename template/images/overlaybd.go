@@ -156,7 +156,7 @@ func (l *Library) layPart(ctx context.Context, below *snapshot.Snapshot, reposit
 			}, nil
 		}
 	}
-	return l.Snapshots.Derive(ctx, below, snapshot.Step{Recipe: recipe, Make: func() (*snapshot.Snapshot, error) {
+	return l.Snapshots.Derive(ctx, below, snapshot.Step{Recipe: recipe, Team: l.team, Make: func() (*snapshot.Snapshot, error) {
 		m := below.DiskAlone()
 		m.Disk = append(m.Disk, name)
 		return l.Snapshots.Adopt(m, name, put)

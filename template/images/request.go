@@ -32,7 +32,7 @@ func (l *Library) check(r *Request) (err error) {
 		return fmt.Errorf("%w: diskSizeMB must be from %d to %d, not %d", image.ErrInvalid, MinDiskMB, MaxDiskMB, r.DiskMB)
 	}
 	if r.Upload != "" {
-		if _, err := l.Uploads.Find(r.Upload); err != nil {
+		if _, err := l.uploads.Find(r.Upload); err != nil {
 			return err
 		}
 	}

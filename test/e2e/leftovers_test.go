@@ -88,7 +88,7 @@ func takeInventory(t testing.TB, s *server) (i inventory) {
 	return i
 }
 
-// filesInUse leaves out of a repository its nodes' own bookkeeping, the blanks, and what only describes a layer that is there.
+// filesInUse leaves out of a repository its nodes' own bookkeeping, the teams, the blanks, and what only describes a layer that is there.
 func filesInUse(repo string) []string {
 	files, blanks := filesUnder(repo), filesOfBlanks(repo)
 	return slices.DeleteFunc(slices.Clone(files), func(file string) bool {
@@ -99,7 +99,7 @@ func filesInUse(repo string) []string {
 			var entry struct{ Layer string }
 			data, _ := os.ReadFile(repo + file)
 			return json.Unmarshal(data, &entry) == nil && slices.Contains(files, "/layers/"+entry.Layer)
-		case "nodes", "pins":
+		case "nodes", "pins", "teams":
 			return true
 		}
 		return file == "/id" || file == "/claims/collected" || slices.Contains(blanks, file)

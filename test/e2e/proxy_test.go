@@ -177,6 +177,10 @@ func (b box) checkRequests() {
 			t.Fatalf("by %v the guest saw %q", headers, seen)
 		}
 	}
+	for key, passes := range map[string]bool{s.operate("key", "create", "red"): false, "the-guests-own": true} {
+		_, seen := s.send("GET", path, "", "Host", b.host(8080), "X-API-Key", key)
+		equal(t, strings.Contains(seen, key), passes)
+	}
 	upload := strings.Repeat(rand.Text(), 200_000)
 	_, sum := s.send("POST", "/", upload, "Host", b.host(8080), "Expect", "100-continue")
 	equal(t, sum, fmt.Sprintf("%x", sha256.Sum256([]byte(upload))))
