@@ -49,7 +49,7 @@ func (s *server) openBuild(c *fasthttp.RequestCtx) error {
 	if about.Name == template.Base { // asked for by its id
 		return invalid("the built-in template cannot be replaced")
 	}
-	if err := s.Templates.CheckRoom(s.stopping, about.ID, tags); err != nil {
+	if err := s.Templates.CheckRoom(s.stopping, ref.Name, tags); err != nil {
 		return err
 	}
 	b := s.Builds.Open(build.Order{Name: cmp.Or(about.Name, about.ID), TemplateID: about.ID, Tags: tags, Shape: r.over(s.Shape), MinFreeDiskMB: r.MinFreeDiskMB})

@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/valyala/fasthttp"
@@ -23,6 +24,9 @@ func (s *server) createSnapshot(c *fasthttp.RequestCtx) error {
 		if name, err = template.ParseNewName(r.Name); err != nil {
 			return err
 		}
+	}
+	if err := s.Templates.CheckRoom(s.stopping, name.Name, []string{cmp.Or(name.Tag, template.DefaultTag)}); err != nil { // before the guest is frozen
+		return err
 	}
 	snap, source, err := s.Sandboxes.Snapshot(pathID(c), r.part())
 	if err != nil {

@@ -25,13 +25,17 @@ func (c *Catalog) Count(ctx context.Context) (n int, err error) {
 	return n, err
 }
 
-// CheckRoom says early that the quota would refuse a build that is to have these tags. It reserves nothing.
-func (c *Catalog) CheckRoom(ctx context.Context, id string, tags []string) error {
+// CheckRoom says early that the quota would refuse a Put of this name, which may be empty, with these tags. It reserves nothing.
+func (c *Catalog) CheckRoom(ctx context.Context, name string, tags []string) error {
 	quota := c.Teams.Quota(c.Team)
 	if _, limited := quota[team.Templates]; !limited {
 		return nil
 	}
-	t, unread := c.shared.Read(id)
+	about, err := c.aboutNew(name)
+	if err != nil {
+		return err
+	}
+	t, unread := c.shared.Read(about.ID)
 	total, err := c.Count(ctx)
 	if err := errors.Join(unread, err); err != nil {
 		return err

@@ -66,12 +66,12 @@ func TestAQuotaHoldsAgainstPutsAtOnce(t *testing.T) {
 	}
 
 	// What takes another's place, or only names a build again, needs no room.
-	must(t, red.CheckRoom(t.Context(), IDOf(app.Name), []string{DefaultTag}))
+	must(t, red.CheckRoom(t.Context(), app.Name, []string{DefaultTag}))
 	red.put(app, 0)
 	_, err = red.Tag(t.Context(), app, []string{"stable"})
 	must(t, err)
 	_, err = red.Put(app, snap, Build{})
-	if early := red.CheckRoom(t.Context(), IDOf(app.Name), []string{DefaultTag}); !errors.Is(err, team.ErrQuota) || !errors.Is(early, team.ErrQuota) {
+	if early := red.CheckRoom(t.Context(), app.Name, []string{DefaultTag}); !errors.Is(err, team.ErrQuota) || !errors.Is(early, team.ErrQuota) {
 		t.Errorf("a build beside one that keeps a tag gave %v, and was foreseen to give %v", err, early)
 	}
 }
