@@ -26,7 +26,7 @@ type job struct {
 }
 
 func (j *job) run() (err error) {
-	ctx, cancel := context.WithTimeoutCause(j.Build.ctx, buildTimeout, fmt.Errorf("it took over %v", buildTimeout))
+	ctx, cancel := context.WithTimeoutCause(j.ctx, buildTimeout, fmt.Errorf("it took over %v", buildTimeout))
 	defer cancel()
 	defer func() {
 		if err != nil && ctx.Err() != nil {

@@ -177,7 +177,9 @@ func (b box) checkRequests() {
 			t.Fatalf("by %v the guest saw %q", headers, seen)
 		}
 	}
-	for key, passes := range map[string]bool{s.operate("key", "create", "red"): false, "the-guests-own": true} {
+	var red struct{ Key string }
+	s.call("POST", "/keys", object{"team": "red"}, &red)
+	for key, passes := range map[string]bool{red.Key: false, "the-guests-own": true} {
 		_, seen := s.send("GET", path, "", "Host", b.host(8080), "X-API-Key", key)
 		equal(t, strings.Contains(seen, key), passes)
 	}
