@@ -50,19 +50,22 @@ const (
 
 func (s *Server) serveGuest(c *client, to destination) bool {
 	head, x, guest := &c.ctx.Request.Header, &c.current, &c.line
-	if refused := s.connect(guest, head, to); refused != nil {
-		return c.decline(refused)
+	sent, written := c.begun.sent, c.begun.written
+	if c.begun = (begun{}); !sent {
+		if refused := s.connect(guest, head, to); refused != nil {
+			return c.decline(refused)
+		}
 	}
 	c.requestHead = guestHead(c.requestHead[:0], head, guest.mask)
 	for {
-		*x = exchange{client: c, server: s, to: to, guest: guest, toGuest: tolerant{w: c.wires.toGuest.to(guest.socket)}}
+		*x = exchange{client: c, server: s, to: to, guest: guest, toGuest: tolerant{w: c.wires.toGuest.to(guest.socket), skip: written}}
 		switch x.run() {
 		case nextRequest:
 			guest.vm = nil // or an idle client would keep a stopped machine in memory
 			c.expectNext()
 			return true
 		case sameRequest:
-			if guest.dial(to.port) == nil {
+			if written = 0; guest.dial(to.port) == nil {
 				continue
 			}
 			x.cutShort()
@@ -188,6 +191,9 @@ func (x *exchange) relayReply() (_ outcome, reusable bool) {
 	if x.to.port == api.Port && length == chunked {
 		x.guest.acknowledgePromptly()
 	}
+	if x.brief++; !x.guest.reused || x.sent != nil || length != x.replies.Buffered() || len(x.replyHead)+length > maxBrief {
+		x.brief = 0
+	}
 	if x.relayBody(length) != nil {
 		x.cutShort()
 		return closing, false
@@ -199,9 +205,12 @@ func (x *exchange) relayReply() (_ outcome, reusable bool) {
 	if x.finishRequest() != nil || last {
 		return closing, false
 	}
-	// A makeshift server sends a body where none belongs, and the next request would get it.
-	mayTrail := x.to.port != api.Port && length == 0 && head.ContentLength() != 0 && head.StatusCode() != fasthttp.StatusNoContent
-	return nextRequest, x.toGuest.err == nil && x.replies.Buffered() == 0 && !mayTrail
+	return nextRequest, x.toGuest.err == nil && x.replies.Buffered() == 0 && !mayTrail(x.to, head, length)
+}
+
+// mayTrail is true where a makeshift server sends a body though none belongs, which the next request would get.
+func mayTrail(to destination, head *fasthttp.ResponseHeader, length int) bool {
+	return to.port != api.Port && length == 0 && head.ContentLength() != 0 && head.StatusCode() != fasthttp.StatusNoContent
 }
 
 func (x *exchange) sendHead(head []byte) bool {
@@ -308,13 +317,15 @@ func (x *exchange) finishRequest() error {
 // tolerant swallows what follows a failed write. A guest may answer and hang up
 // without reading a request, and the client must still be read to its end.
 type tolerant struct {
-	w   io.Writer
-	err error
+	w    io.Writer
+	skip int // how much has been written already
+	err  error
 }
 
 func (t *tolerant) Write(p []byte) (int, error) {
-	if t.err == nil {
-		_, t.err = t.w.Write(p)
+	skipped := min(t.skip, len(p))
+	if t.skip -= skipped; t.err == nil && skipped < len(p) {
+		_, t.err = t.w.Write(p[skipped:])
 	}
 	return len(p), nil
 }

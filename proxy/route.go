@@ -56,17 +56,25 @@ func splitHost(host []byte) (id, port []byte, ok bool) {
 	return id, port, ok
 }
 
-// route goes by host name, then by headers, and last by a signed URL's signature.
+// route goes by name, and failing that by a signed URL's signature.
 // last is the sandbox of the connection's last request, which saves copying its id.
 func (s *Server) route(h *fasthttp.RequestHeader, last string) (destination, *refusal) {
+	to, refused := routeByName(h, last)
+	if to.sandboxID == "" && refused == nil && !isPreflight(h) {
+		if url, ok := parseSignedURL(h); ok {
+			return s.findSigner(url)
+		}
+	}
+	return to, refused
+}
+
+// routeByName goes by host name, and then by headers.
+func routeByName(h *fasthttp.RequestHeader, last string) (destination, *refusal) {
 	id, port, named := splitHost(h.Host())
 	if !named {
 		id, port = h.Peek(headerSandboxID), h.Peek(headerSandboxPort)
 	}
 	if len(id) == 0 {
-		if url, ok := parseSignedURL(h); ok && !isPreflight(h) {
-			return s.findSigner(url)
-		}
 		return destination{}, nil
 	}
 	number, err := strconv.ParseUint(string(port), 10, 16)
@@ -130,6 +138,11 @@ func (s *Server) findSigner(url signedURL) (destination, *refusal) {
 	return destination{}, refuse(fasthttp.StatusUnauthorized, "invalid signature")
 }
 
+// mayEnter leaves envd's port to envd's own check.
+func mayEnter(h *fasthttp.RequestHeader, to destination, info *sandbox.Info) bool {
+	return !info.Private || to.port == api.Port || same(h.Peek(headerTrafficToken), info.TrafficToken)
+}
+
 // mayWake stands in for envd's own check, which a paused guest cannot make.
 func mayWake(h *fasthttp.RequestHeader, to destination, info sandbox.Info) bool {
 	if to.port != api.Port || same(h.Peek(headerAccessToken), info.AccessToken) {
@@ -145,7 +158,7 @@ func (s *Server) connect(g *guest, h *fasthttp.RequestHeader, to destination) *r
 	if err != nil {
 		return to.absent(err)
 	}
-	if info.Private && to.port != api.Port && !same(h.Peek(headerTrafficToken), info.TrafficToken) {
+	if !mayEnter(h, to, &info) {
 		return to.refuse(fasthttp.StatusForbidden, "The sandbox is private, and the "+headerTrafficToken+" header is missing or wrong")
 	}
 	// A pause may come between finding the machine and dialling it.
@@ -201,16 +214,17 @@ func (g *guest) dial(port uint16) (err error) {
 
 // prepare applies a sandbox's options for its ports, none of which is for envd's.
 func (g *guest) prepare(to destination, options *sandbox.Options, host []byte) (refused *refusal) {
-	if to.port == api.Port {
-		return nil
-	}
-	if options.MaskHost != "" {
-		g.mask = strings.ReplaceAll(options.MaskHost, "${PORT}", strconv.Itoa(int(to.port)))
-	}
-	if slices.Contains(options.HTTPSPorts, to.port) {
+	if g.mask = maskFor(to, options); to.port != api.Port && slices.Contains(options.HTTPSPorts, to.port) {
 		g.socket, refused = to.dialTLS(g.conn, cmp.Or(g.mask, string(host)))
 	}
 	return refused
+}
+
+func maskFor(to destination, options *sandbox.Options) string {
+	if options.MaskHost == "" || to.port == api.Port {
+		return ""
+	}
+	return strings.ReplaceAll(options.MaskHost, "${PORT}", strconv.Itoa(int(to.port)))
 }
 
 // recycle gives up the connection between two requests.

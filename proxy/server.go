@@ -54,6 +54,7 @@ type Sandboxes interface {
 	Get(id string) (sandbox.Info, error)
 	List() []sandbox.Info
 	Serving(id string) (*machine.Machine, error)
+	ServingNow(id string) *machine.Machine
 	Wake(id string) (*machine.Machine, error)
 }
 
@@ -73,6 +74,7 @@ type Server struct {
 	fastPath  *steer.Steerer
 	searches  *rate.Limiter // failed searches for a signed URL's sandbox
 	counts    counts
+	lanes     lanes
 
 	life     context.Context // ends with Close
 	end      context.CancelFunc
@@ -157,7 +159,7 @@ func (s *Server) serveAll(c *client, config *tls.Config) {
 		return
 	}
 	c.expectNext()
-	for s.serveOne(c) {
+	for s.serveOne(c) && (c.brief < boardAfter || s.ride(c)) {
 	}
 	c.within(drainTimeout)
 	_ = c.conn.CloseWrite() // it fails, as it should, if a reply was cut short
@@ -191,6 +193,9 @@ type client struct {
 	requestHead, replyHead []byte    // kept for their room
 	idleFrom               time.Time // when the deadline was set, if it is idleTimeout
 	alarm                  alarm
+	brief                  int   // exchanges in a row that a lane could have served
+	begun                  begun // these two are what a lane has left unfinished
+	unsent                 []byte
 	current                exchange // these two are set afresh for each request to a guest
 	line                   guest
 	wires                  struct{ fromClient, toClient, fromGuest, toGuest wire }
@@ -207,6 +212,9 @@ func (c *client) close() {
 		_ = c.tcp.SetLinger(-1) // it fails only if it is closed already
 	}
 	c.tcp.Close()
+	if c.begun.sent {
+		c.line.Close()
+	}
 }
 
 // within gives reads and writes d from now, or for ever if it is zero.

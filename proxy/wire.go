@@ -13,13 +13,16 @@ import (
 // never block, but a write runs the receiver's TCP, which takes long enough for
 // the scheduler to wake another thread. Its calls must not overlap.
 type wire struct {
-	raw syscall.RawConn
+	raw   syscall.RawConn
+	early []byte // what the next read gives
+	fd    int32  // of the last call of once
 
 	call  uintptr
 	rest  []byte
 	done  int
 	errno syscall.Errno
 	step  func(fd uintptr) bool // try, bound once
+	try1  func(fd uintptr)      // likewise, for once
 }
 
 // to points w at s and returns it, or returns s if that carries TLS.
@@ -53,7 +56,26 @@ func (w *wire) try(fd uintptr) (over bool) {
 	}
 }
 
+// once makes the call with no waiting, and heeds no deadline. A write that is not whole ends in EAGAIN.
+func (w *wire) once(call uintptr, p []byte) (int, error) {
+	if w.try1 == nil {
+		w.try1 = func(fd uintptr) { w.fd, _ = int32(fd), w.try(fd) }
+	}
+	w.call, w.rest, w.done = call, p, 0
+	if err := w.raw.Control(w.try1); err != nil || w.errno == 0 {
+		return w.done, err
+	}
+	return w.done, w.errno
+}
+
+// unread has the next read give a copy of p, which it must have room for.
+func (w *wire) unread(p []byte) { w.early = append(w.early[:0], p...) }
+
 func (w *wire) Read(p []byte) (int, error) {
+	if n := copy(p, w.early); n > 0 {
+		w.early = nil
+		return n, nil
+	}
 	w.call, w.rest, w.done = unix.SYS_RECVFROM, p, 0
 	err := w.result("read", w.raw.Read(w.step))
 	if err == nil && w.done == 0 && len(p) > 0 {

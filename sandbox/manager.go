@@ -153,15 +153,8 @@ func (m *Manager) WaitDurable(ctx context.Context, id string) error {
 
 // Serving returns the machine that serves a sandbox's traffic. If the sandbox
 // is being paused or resumed, it waits to see how that ends.
-func (m *Manager) Serving(id string) (*machine.Machine, error) {
-	s, err := m.find(id)
-	if err != nil {
-		return nil, err
-	}
-	s.mu.Lock()
-	vm := s.machine
-	s.mu.Unlock()
-	if vm != nil {
+func (m *Manager) Serving(id string) (vm *machine.Machine, err error) {
+	if vm = m.ServingNow(id); vm != nil {
 		return vm, nil
 	}
 	err = m.whileRunning(id, func(s *sandbox) error {
@@ -169,4 +162,15 @@ func (m *Manager) Serving(id string) (*machine.Machine, error) {
 		return nil
 	})
 	return vm, err
+}
+
+// ServingNow is Serving, but gives nil in place of a wait or an error.
+func (m *Manager) ServingNow(id string) *machine.Machine {
+	s, err := m.find(id)
+	if err != nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.machine
 }

@@ -118,5 +118,11 @@ func (n *Node) Serving(id string) (*machine.Machine, error) {
 	return s.machine, nil
 }
 
+// ServingNow is Serving, with nil for an error.
+func (n *Node) ServingNow(id string) *machine.Machine {
+	vm, _ := n.Serving(id)
+	return vm
+}
+
 // Wake fails, since a stand-in is never paused.
 func (n *Node) Wake(string) (*machine.Machine, error) { return nil, errors.ErrUnsupported }

@@ -36,6 +36,7 @@ type Conn struct {
 	reusable          bool
 	madeAt, idleSince time.Time
 	onStop            func() // guarded by owner.mu
+	lastUser          any    // likewise
 }
 
 // Dial makes a new connection to a port of the guest.

@@ -119,11 +119,15 @@ func (m *Machine) Withdraw(since time.Time) (restore func(), ok bool) {
 
 // noteDial comes first in Dial.
 func (m *Machine) noteDial() {
-	var withdrawn chan struct{}
-	m.strain.set(func() { m.strain.dialled, withdrawn = time.Now(), m.strain.withdrawn })
-	if withdrawn != nil {
+	if withdrawn := m.markDialled(); withdrawn != nil {
 		<-withdrawn
 	}
+}
+
+// markDialled returns what noteDial waits for, if anything.
+func (m *Machine) markDialled() (withdrawn chan struct{}) {
+	m.strain.set(func() { m.strain.dialled, withdrawn = time.Now(), m.strain.withdrawn })
+	return withdrawn
 }
 
 // CaptureBytes is about how much memory that a capture of a VMM with this footprint takes, if it has discarded none.

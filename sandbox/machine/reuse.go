@@ -41,14 +41,22 @@ type service struct {
 // who can try again, one that was in use a moment ago is not checked.
 func (m *Machine) Reuse(port uint16, canRepeat bool) *Conn {
 	m.noteDial()
-	return m.conns.take(port, canRepeat)
+	return m.conns.take(port, canRepeat, nil)
 }
 
-func (c *connections) takeIdle() *Conn { return c.take(api.Port, false) }
+// ReuseNow is Reuse for a user who cannot wait, and would rather have a connection that it has had last.
+func (m *Machine) ReuseNow(port uint16, canRepeat bool, user any) *Conn {
+	if m.markDialled() != nil {
+		return nil
+	}
+	return m.conns.take(port, canRepeat, user)
+}
 
-func (c *connections) take(port uint16, canRepeat bool) *Conn {
+func (c *connections) takeIdle() *Conn { return c.take(api.Port, false, nil) }
+
+func (c *connections) take(port uint16, canRepeat bool, user any) *Conn {
 	for {
-		conn := c.pop(port)
+		conn := c.pop(port, user)
 		if conn == nil || canRepeat && time.Since(conn.idleSince) < moment || conn.fresh(time.Now()) && conn.quiet() {
 			return conn
 		}
@@ -56,19 +64,26 @@ func (c *connections) take(port uint16, canRepeat bool) *Conn {
 	}
 }
 
-func (c *connections) pop(port uint16) *Conn {
+func (c *connections) pop(port uint16, user any) *Conn {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if s := c.services[port]; port != api.Port && (s == nil || !s.keepsAlive) {
 		return nil
 	}
+	best := -1
 	for i, conn := range slices.Backward(c.idle) {
-		if conn.port == port {
-			c.idle = slices.Delete(c.idle, i, i+1)
-			return conn
+		if conn.port == port && (best < 0 || conn.lastUser == user) {
+			if best = i; user == nil || conn.lastUser == user {
+				break
+			}
 		}
 	}
-	return nil
+	if best < 0 {
+		return nil
+	}
+	conn := c.idle[best]
+	c.idle, conn.lastUser = slices.Delete(c.idle, best, best+1), user
+	return conn
 }
 
 func (c *Conn) fresh(now time.Time) bool {
