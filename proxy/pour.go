@@ -49,6 +49,11 @@ func (p conduit) close() {
 func pour(to, from *net.TCPConn, n int64, g *gate) (taken int64, readErr, writeErr error) {
 	source, readErr := from.SyscallConn()
 	sink, writeErr := to.SyscallConn()
+	var batches *gatherer
+	if g == nil && n > 2*gatherSize { // a stream may be a conversation
+		batches = &gatherer{conn: from}
+		defer batches.release()
+	}
 	step := func(fd uintptr) (done bool) {
 		if !g.enter() {
 			readErr = errSteered
@@ -57,7 +62,9 @@ func pour(to, from *net.TCPConn, n int64, g *gate) (taken int64, readErr, writeE
 		var size int64
 		size, readErr, writeErr = pourOnce(sink, int(fd), min(n-taken, pipeSize))
 		g.leave(size)
-		taken += size
+		if taken += size; readErr == nil && writeErr == nil {
+			return !batches.after(size, n-taken)
+		}
 		return !errors.Is(readErr, unix.EAGAIN)
 	}
 	for taken < n && readErr == nil && writeErr == nil {

@@ -34,6 +34,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"agentenv/ebpf/steer"
+	"agentenv/internal/sock"
 	"agentenv/sandbox"
 	"agentenv/sandbox/machine"
 )
@@ -124,10 +125,18 @@ func (s *Server) Serve(l *net.TCPListener, config *tls.Config) {
 			continue
 		}
 		_ = conn.SetLinger(0) // until close; the first read reports a failure
+		if raw, err := conn.SyscallConn(); err == nil && isLoopback(conn.RemoteAddr()) {
+			sock.Unpace(raw)
+		}
 		c := &client{tcp: conn, conn: conn}
 		c.r, c.w = bufio.NewReaderSize(c.wires.fromClient.to(conn), bufferSize), bufio.NewWriter(c.wires.toClient.to(conn))
 		s.admit(c, config)
 	}
+}
+
+func isLoopback(address net.Addr) bool {
+	tcp, ok := address.(*net.TCPAddr)
+	return ok && tcp.IP.IsLoopback()
 }
 
 func (s *Server) admit(c *client, config *tls.Config) {

@@ -385,6 +385,27 @@ func TestBodiesStreamBothWaysAtOnce(t *testing.T) {
 	}, fastPath, tlsPath)
 }
 
+// A fast body is passed on in batches, but a sender may await an answer at any point of it.
+func TestNoPartOfABodyIsHeldBack(t *testing.T) {
+	const piece, pieces = gatherSize + bufferSize + 7, 12
+	r := newRig(t, fastPath)
+	client, length := r.connect(), fmt.Sprintf("Content-Length: %d\r\n", pieces*(piece+1))
+	client.say("%s", r.head("PUT", length))
+	guest, request := r.accept()
+	guest.say("HTTP/1.1 200 OK\r\n%s\r\n", length)
+	reply, err := http.ReadResponse(client.replies, nil)
+	must(r, err)
+	for seed := range byte(pieces) {
+		for from, to := range map[caller]io.Reader{client: request.Body, guest: reply.Body} {
+			var sending errgroup.Group
+			sending.Go(func() error { return send(from, seed, piece) })
+			must(r, errors.Join(receiveAll(io.LimitReader(to, piece), seed, piece), sending.Wait()))
+			from.say(".")
+			hear(r, to, ".")
+		}
+	}
+}
+
 func TestClientMayFinishSendingFirst(t *testing.T) {
 	onPaths(t, func(r *rig) {
 		client := r.connect()

@@ -1,5 +1,5 @@
 // Package sock uses Unix sockets whose paths may be longer than the 107 bytes
-// that a socket address holds.
+// that a socket address holds, and tunes TCP sockets that stay on the host.
 package sock
 
 import (

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"agentenv/internal/sock"
 )
 
 // ErrStopped means that the machine is no longer running.
@@ -53,7 +55,10 @@ func (m *Machine) dial(ctx context.Context, port uint16) (*Conn, error) {
 	ctx, cancel := m.WhileAlive(ctx)
 	defer cancel()
 	// Keep-alive probes would wake idle guests, and Stop closes what they would find.
-	dialer := net.Dialer{KeepAlive: -1}
+	dialer := net.Dialer{KeepAlive: -1, Control: func(_, _ string, raw syscall.RawConn) error {
+		sock.Unpace(raw)
+		return nil
+	}}
 	tcp, err := dialer.DialTCP(ctx, "tcp4", netip.AddrPort{}, netip.AddrPortFrom(m.slot.Addr(), port))
 
 	// The address may be another guest's by now, which is why this comes second.

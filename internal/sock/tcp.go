@@ -1,0 +1,14 @@
+package sock
+
+import (
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Unpace is for a TCP socket whose peer is on this host. There is no network to
+// share, and if the host's default is BBR, its model and its timers are pure cost.
+func Unpace(socket syscall.RawConn) {
+	// Every kernel has Reno, and a socket that keeps the default works all the same.
+	_ = socket.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+}
