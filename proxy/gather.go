@@ -39,7 +39,13 @@ func (g *gatherer) after(size, left int64) (wait bool) {
 	} else {
 		g.timer.Reset(gatherTime)
 	}
-	return size < gatherSize
+	return size < gatherSize && g.mayHearMore()
+}
+
+// mayHearMore is false after a reset that came with the last bytes, and so will wake nobody.
+func (g *gatherer) mayHearMore() bool {
+	info, err := tcpInfo(g.conn)
+	return err == nil && info.State != unix.BPF_TCP_CLOSE
 }
 
 // release wakes the reader if anything has arrived.

@@ -83,8 +83,11 @@ func (s *Server) ride(c *client) bool {
 	}
 	c.expectNext()
 	_, _ = c.w.Write(c.unsent) // the flush reports it
-	c.unsent = nil
-	return !c.cut && c.w.Flush() == nil
+	if c.unsent = nil; c.cut || c.w.Flush() != nil {
+		c.cutShort()
+		c.close()
+	}
+	return !c.cut
 }
 
 func (ls *lanes) takeTicket(s *Server) (*lane, error) {
@@ -142,6 +145,7 @@ func (l *lane) run(poller syscall.RawConn) {
 			l.sweep()
 			_ = l.poller.SetDeadline(time.Now().Add(lanePatience)) // the read reports that it is closed
 		default:
+			clear(l.ends) // a guest's connection remembers its last desk, which would keep other machines in memory
 			return
 		}
 	}

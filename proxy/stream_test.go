@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httputil"
 	"os"
@@ -403,6 +404,30 @@ func TestNoPartOfABodyIsHeldBack(t *testing.T) {
 			from.say(".")
 			hear(r, to, ".")
 		}
+	}
+}
+
+func TestResetBehindAFastBodyEndsIt(t *testing.T) {
+	const size = 2 * bufferSize
+	l, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	must(t, err)
+	defer l.Close()
+	pair := func() (near, far *net.TCPConn) {
+		near, err := net.DialTCP("tcp4", nil, l.Addr().(*net.TCPAddr))
+		must(t, err)
+		far, err = l.AcceptTCP()
+		must(t, err)
+		closeLater(t, near)
+		closeLater(t, far)
+		return near, far
+	}
+	sender, from := pair()
+	to, _ := pair()
+	must(t, errors.Join(send(sender, 1, size), awaitDelivery(t.Context(), sender), sender.SetLinger(0), sender.Close()))
+	time.Sleep(10 * time.Millisecond) // for Go's poller to have heard it
+	must(t, from.SetDeadline(time.Now().Add(10*time.Second)))
+	if taken, readErr, writeErr := pour(to, from, 4<<20, nil); taken != size || !errors.Is(readErr, syscall.ECONNRESET) || writeErr != nil {
+		t.Fatalf("%d bytes passed, and then: %v, %v", taken, readErr, writeErr)
 	}
 }
 
