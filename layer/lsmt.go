@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
+
+	"agentenv/internal/format"
 )
 
 // An LSMT file is a header, data, an index of records and a trailer. The header
@@ -12,6 +14,7 @@ import (
 const (
 	lsmtMagic = "LSMT\x00\x01\x02\x00\x65\x7e\x63\xd2\x94\x44\x08\x4c\xa2\xd2\xc8\xec\x4f\xcf\xae\x8a"
 
+	lsmtVersion    = 1
 	lsmtFrameSize  = 4096
 	lsmtStructSize = 390
 
@@ -107,6 +110,9 @@ func readLSMTFrame(r io.ReaderAt, at int64, name string, mask, want uint32) ([]b
 	if !bytes.HasPrefix(frame, []byte(lsmtMagic)) {
 		return nil, corrupt("no LSMT %s", name)
 	}
+	if err := format.Check(int(frame[lsmtAtVersion]), lsmtVersion); err != nil {
+		return nil, fmt.Errorf("%w: LSMT %s: %w", ErrCorrupt, name, err)
+	}
 	if flags := le.Uint32(frame[lsmtAtFlags:]); flags&mask != want {
 		return nil, corrupt("LSMT %s has flags %#x", name, flags)
 	}
@@ -180,7 +186,7 @@ func lsmtFrame(flags uint32, indexAt, count, size int64) []byte {
 	le.PutUint64(frame[lsmtAtSize:], uint64(size))
 	copy(frame[lsmtAtUUID:], noUUID)
 	copy(frame[lsmtAtParent:], noUUID)
-	frame[lsmtAtVersion], frame[lsmtAtVersion+1] = 1, 1
+	frame[lsmtAtVersion], frame[lsmtAtVersion+1] = lsmtVersion, 1
 	return frame
 }
 

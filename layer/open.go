@@ -30,7 +30,7 @@ func ReadIndex(r io.ReaderAt, size int64) (*Index, error) {
 	x := new(Index)
 	r = payload
 	_, x.base, size = payload.Outer()
-	if bytes.HasPrefix(start, []byte(zfileMagic)) {
+	if bytes.HasPrefix(start, []byte(zfileName)) {
 		if x.z, err = openZFile(r, size); err != nil {
 			return nil, err
 		}
@@ -72,7 +72,7 @@ func isTar(start []byte) bool {
 	const magicAt, magic = 257, "ustar\x0000"
 	// In the other formats that place holds free text or junk.
 	return bytes.HasPrefix(start[magicAt:], []byte(magic)) &&
-		!bytes.HasPrefix(start, []byte(zfileMagic)) && !bytes.HasPrefix(start, []byte(lsmtMagic))
+		!bytes.HasPrefix(start, []byte(zfileName)) && !bytes.HasPrefix(start, []byte(lsmtMagic))
 }
 
 // tarPayload returns the first member of an archive.

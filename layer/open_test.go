@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/klauspost/compress/zstd"
+
+	"agentenv/internal/format"
 )
 
 func tarred(payload []byte, pax map[string]string) []byte {
@@ -87,6 +89,16 @@ func TestDamageIsNeverWrongBytes(t *testing.T) {
 			t.Fatalf("with byte %d damaged, got wrong bytes or the wrong error: %v", i, err)
 		}
 		file[i] ^= bit
+	}
+}
+
+func TestNewerVersionsAreNamed(t *testing.T) {
+	for encoding, at := range map[string]int{"bare": lsmtAtVersion, "lz4": len(zfileName)} {
+		file := encodings(t)[encoding]
+		file[at]++
+		if _, err := openBytes(file); !errors.Is(err, format.ErrNewer) {
+			t.Errorf("%s: got %v", encoding, err)
+		}
 	}
 }
 

@@ -5,11 +5,16 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+
+	"agentenv/internal/format"
 )
 
 // A ZFile is a header, compressed blocks, a table of their lengths and a trailer.
 const (
 	zfileMagic = "ZFile\x00\x01\x00tuji.yyf@Alibaba"
+	// The magic has the version, in the byte after zfileName.
+	zfileName    = "ZFile\x00"
+	zfileVersion = 1
 
 	zFrameSize  = 512
 	zStructSize = 96
@@ -88,6 +93,9 @@ func readZFrame(r io.ReaderAt, at int64, name string) (zFrame, error) {
 	b := make([]byte, zFrameSize)
 	if err := readFull(r, b, at); err != nil {
 		return zFrame{}, fmt.Errorf("ZFile %s: %w", name, err)
+	}
+	if err := format.Check(int(b[len(zfileName)]), zfileVersion); err != nil && bytes.HasPrefix(b, []byte(zfileName)) {
+		return zFrame{}, fmt.Errorf("%w: ZFile %s: %w", ErrCorrupt, name, err)
 	}
 	if !bytes.HasPrefix(b, []byte(zfileMagic)) {
 		return zFrame{}, corrupt("no ZFile %s", name)

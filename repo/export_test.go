@@ -9,3 +9,6 @@ var (
 const PartSize = partSize
 
 func Stuck(r *Repo) int32 { return r.backend.(*posix).stuck.Load() }
+
+// OwnerPrefix begins the names of r's unfinished writes.
+func OwnerPrefix(r *Repo) string { return r.owner }

@@ -29,14 +29,18 @@ func mock(t *testing.T, handle http.HandlerFunc) string {
 	return server.URL
 }
 
-// mocked opens a repository whose requests, after the first, go to handle.
+// mocked opens a repository whose requests, once it is open, go to handle.
 func mocked(t *testing.T, s *repotest.Store, handle http.HandlerFunc) *repo.Repo {
 	var opened atomic.Bool
 	cfg := s.Config()
 	cfg.OSS.Endpoint = mock(t, func(w http.ResponseWriter, req *http.Request) {
-		if opened.Load() {
+		switch {
+		case opened.Load():
 			handle(w, req)
-		} else {
+		case strings.HasSuffix(req.URL.Path, "/meta/format"):
+			w.Header().Set("ETag", `"1"`)
+			http.ServeContent(w, req, "", time.Now(), strings.NewReader(`{"version":1}`))
+		default:
 			fmt.Fprint(w, "<ListBucketResult/>")
 		}
 	})

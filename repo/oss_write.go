@@ -15,6 +15,8 @@ import (
 
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sync/errgroup"
+
+	"agentenv/internal/format"
 )
 
 const (
@@ -117,9 +119,15 @@ type upload struct {
 }
 
 // note is stored among tmp while an upload is unfinished, since a store does not say whose each is.
-type note struct{ Key, Upload string }
+type note struct {
+	Version int    `json:"version"`
+	Key     string `json:"key"`
+	Upload  string `json:"upload"`
+}
 
-func (u *upload) note() note       { return note{u.k.String(), u.id} }
+const noteVersion = 1
+
+func (u *upload) note() note       { return note{noteVersion, u.k.String(), u.id} }
 func (u *upload) noteName() string { return u.owner + u.write }
 
 func (u *upload) Write(p []byte) (int, error) {
@@ -230,7 +238,11 @@ func (s *oss) discard(ctx context.Context, name string) error {
 	if err != nil && !errors.Is(err, errMissing) && !errors.Is(err, ErrDamaged) {
 		return err
 	}
-	if n := (note{}); json.Unmarshal(data, &n) == nil && n.Key != "" && n.Upload != "" {
+	var n note
+	switch err := format.Decode(data, noteVersion, &n); {
+	case errors.Is(err, format.ErrNewer): // left for a release that can abort its upload
+		return nil
+	case err == nil && n.Key != "" && n.Upload != "":
 		return s.abort(ctx, name, n)
 	}
 	return s.remove(ctx, key{tmp, name})

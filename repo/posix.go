@@ -41,7 +41,7 @@ var localFilesystems = []int64{
 func openPosix(ctx context.Context, cfg Config) (_ *posix, local bool, err error) {
 	p := &posix{dir: cfg.Dir, owner: cfg.ownerPrefix(), timeout: cfg.Timeout}
 	local, err = watched(ctx, p, func(w *watch) (bool, error) {
-		for _, kind := range append([]Kind{tmp}, Kinds...) {
+		for _, kind := range append([]Kind{tmp, meta}, Kinds...) {
 			if err := os.MkdirAll(filepath.Join(p.dir, string(kind)), 0o700); err != nil {
 				return false, err
 			}

@@ -112,6 +112,9 @@ func Open(ctx context.Context, cfg Config) (_ *Repo, err error) {
 	} else {
 		r.backend, r.local, err = openPosix(ctx, cfg)
 	}
+	if err == nil {
+		err = r.CheckFormat(ctx)
+	}
 	if err != nil {
 		return nil, failure("open the repository", r, err)
 	}
@@ -182,7 +185,7 @@ func (r *Repo) Load(ctx context.Context, kind Kind, name string) (data []byte, v
 func (r *Repo) Swap(ctx context.Context, kind Kind, name string, old Version, data []byte) error {
 	return call(ctx, "change", kind, name, func(k key) error {
 		if len(data) > MaxSmall {
-			return errLarge
+			return ErrLarge
 		}
 		return r.backend.swap(ctx, k, old, data)
 	})

@@ -15,7 +15,7 @@ import (
 	"agentenv/internal/stage"
 )
 
-// recordVersion is the newest record format that this build reads, and the one it writes.
+// recordVersion is the newest format, of the database and of a record, that this build reads, and the one it writes.
 const recordVersion = 1
 
 var (
@@ -23,6 +23,7 @@ var (
 	nodeBucket    = []byte("node")
 	nodeKey       = []byte("id")
 	tokenKey      = []byte("token")
+	formatKey     = []byte("format")
 )
 
 // Records is the node's database of sandboxes. Every change is synced.
@@ -52,6 +53,14 @@ func OpenRecords(path string) (*Records, error) {
 			return err
 		}
 		node, err := tx.CreateBucketIfNotExists(nodeBucket)
+		if err != nil {
+			return err
+		}
+		if mark := node.Get(formatKey); mark != nil {
+			err = format.CheckMark(mark, recordVersion)
+		} else {
+			err = node.Put(formatKey, format.Mark(recordVersion))
+		}
 		if err != nil {
 			return err
 		}

@@ -68,6 +68,9 @@ func (s *Store) collect(ctx context.Context) (c Collection, err error) {
 	case <-ctx.Done():
 		return c, context.Cause(ctx)
 	}
+	if err := s.repo.CheckFormat(ctx); err != nil { // a later release may have joined
+		return c, err
+	}
 	if err := s.trim(ctx); err != nil && !errors.Is(err, errCollecting) {
 		return c, err
 	}

@@ -4,12 +4,14 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
 	"sync"
 	"time"
 
+	"agentenv/internal/format"
 	"agentenv/repo"
 )
 
@@ -195,7 +197,12 @@ func (s *Store) publishOrigins(snap *Snapshot) {
 		}
 	}
 	s.mu.Unlock()
-	err := forEach(s.grace, fresh, func(d derivation) error { return write(s.grace, s.repo, repo.Derived, d.Facts.Origin.Key, d) })
+	err := forEach(s.grace, fresh, func(d derivation) error {
+		if err := read(s.grace, s.repo, repo.Derived, d.Facts.Origin.Key, new(derivation)); errors.Is(err, format.ErrNewer) {
+			return nil
+		}
+		return write(s.grace, s.repo, repo.Derived, d.Facts.Origin.Key, d)
+	})
 	if err != nil {
 		slog.Warn("could not index a layer, so its step may be done again", "error", err)
 	}

@@ -173,7 +173,10 @@ func (s *Store) Claim(ctx context.Context, key string) (release func(), err erro
 			return nil, err
 		}
 		var held claim
-		if format.Open(data, formatVersion, &held) != nil || held.Node == s.node || time.Since(held.Renewed) > claimLapses {
+		if err = format.Open(data, formatVersion, &held); errors.Is(err, format.ErrNewer) {
+			return nil, unreadable(repo.Claims, key, err)
+		}
+		if err != nil || held.Node == s.node || time.Since(held.Renewed) > claimLapses {
 			if data, err = format.Seal(mine()); err == nil {
 				err = s.repo.Swap(ctx, repo.Claims, key, version, data)
 			}

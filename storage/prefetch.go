@@ -119,6 +119,10 @@ func (p *prefetcher) run(ctx context.Context) {
 		return
 	}
 	p.packed.cache.Prefetch(ctx, stack, hint.ranges())
+	if errors.Is(err, format.ErrNewer) { // which ours must not replace
+		stack.Watch(nil)
+		return
+	}
 	if p.record == nil {
 		return
 	}

@@ -150,6 +150,19 @@ func TestADamagedTraceIsReplaced(t *testing.T) {
 	n.finish(v, "lower", [2]int64{3, 1})
 }
 
+func TestANewerTraceIsKept(t *testing.T) {
+	n, newer := newNode(t), format.Mark(traceVersion+1)
+	_, err := n.store.Put(t.Context(), repo.Traces, "lower", fsutil.Bytes(newer))
+	testenv.Must(t, err)
+	v := n.start(1, true)
+	n.read(v, 3)
+	testenv.Must(t, n.release(v))
+	n.prefetching.Wait() // for ever, if it were recording
+	if data, err := n.store.Read(t.Context(), repo.Traces, "lower"); string(data) != string(newer) {
+		t.Fatalf("it holds %q, %v", data, err)
+	}
+}
+
 func TestAViewClosesWhileItsPrefetchIsStalled(t *testing.T) {
 	n := newNode(t)
 	v := n.start(1, true)

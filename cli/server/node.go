@@ -126,6 +126,9 @@ func (n *node) claimHome(context.Context) (err error) {
 		return err
 	}
 	n.teardown.Push(lock.Close)
+	if err := markHome(n.home); err != nil {
+		return err
+	}
 	if n.key, err = loadKey(n.home); err != nil {
 		return err
 	}

@@ -19,6 +19,7 @@ import (
 
 	"agentenv/host/internal/files"
 	"agentenv/host/internal/run"
+	"agentenv/internal/format"
 	"agentenv/internal/isolate"
 )
 
@@ -261,5 +262,19 @@ func TestUnpackModules(t *testing.T) {
 	put(t, from+"/kernel/bad.ko.zst", "damaged")
 	if err := unpackModules(t.Context(), from, to); err == nil || !strings.Contains(err.Error(), "bad.ko.zst") {
 		t.Errorf("a damaged module gave %v", err)
+	}
+}
+
+func TestANewerManifestIsRefusedAndKept(t *testing.T) {
+	const newer = `{"kernel": "in another form", "version": 2}`
+	dir := t.TempDir()
+	path := filepath.Join(dir, manifestName)
+	if err := os.WriteFile(path, []byte(newer), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	_, loading := Load(dir, path)
+	_, inspecting := Inspect(dir)
+	if !errors.Is(loading, format.ErrNewer) || !errors.Is(inspecting, format.ErrNewer) || string(must(os.ReadFile(path))) != newer {
+		t.Fatalf("got %v and %v", loading, inspecting)
 	}
 }

@@ -16,10 +16,12 @@ import (
 	"time"
 
 	"agentenv/host/internal/files"
+	"agentenv/internal/format"
 )
 
 const (
-	manifestName = "manifest.json"
+	manifestName    = "manifest.json"
+	manifestVersion = 1
 	// spareInitramfs is how many unused ones stay: a server that started with
 	// another envd may yet boot from its own.
 	spareInitramfs = 4
@@ -42,6 +44,7 @@ type part struct {
 
 // manifest names the current assets of a directory.
 type manifest struct {
+	Version int    `json:"version"`
 	Release string `json:"release"`
 	Kernel  part   `json:"kernel"`
 	Tools   part   `json:"tools"`
@@ -64,9 +67,14 @@ func readManifest(dir string) (*manifest, error) {
 		return nil, err
 	}
 	m := &manifest{dir: dir}
-	if json.Unmarshal(text, m) != nil {
+	damaged := json.Unmarshal(text, m) != nil // even so it has a version, if only other fields have changed their types
+	if err := format.Check(m.Version, manifestVersion); err != nil {
+		return nil, fmt.Errorf("cannot read %s: %w", filepath.Join(dir, manifestName), err)
+	}
+	if damaged {
 		m = &manifest{dir: dir}
 	}
+	m.Version = manifestVersion
 	return m, nil
 }
 

@@ -9,6 +9,23 @@ import (
 	"fmt"
 )
 
+// ErrNewer means that a later release wrote it, so it must be neither used nor replaced.
+var ErrNewer = errors.New("upgrade aenv")
+
+// Check refuses a version above newest.
+func Check(version, newest int) error {
+	if version > newest {
+		return fmt.Errorf("it has format version %d and this build reads up to %d: %w", version, newest, ErrNewer)
+	}
+	return nil
+}
+
+// Mark is a document that has only a version, which is that of what lies around it.
+func Mark(version int) []byte { return fmt.Appendf(nil, "{\"version\":%d}\n", version) }
+
+// CheckMark is Decode for a Mark.
+func CheckMark(data []byte, newest int) error { return Decode(data, newest, new(struct{})) }
+
 // Decode parses data into v. It refuses a document whose "version" is above
 // newest, since a field that this build would ignore may matter.
 func Decode(data []byte, newest int, v any) error {
@@ -21,8 +38,8 @@ func Decode(data []byte, newest int, v any) error {
 	if head.Version < 1 {
 		return errors.New("it is damaged: it has no format version")
 	}
-	if head.Version > newest {
-		return fmt.Errorf("it has format version %d and this build reads up to %d: upgrade aenv", head.Version, newest)
+	if err := Check(head.Version, newest); err != nil {
+		return err
 	}
 	if err := json.Unmarshal(data, v); err != nil {
 		return fmt.Errorf("it is damaged: %w", err)

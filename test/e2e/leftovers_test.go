@@ -99,7 +99,7 @@ func filesInUse(repo string) []string {
 			var entry struct{ Layer string }
 			data, _ := os.ReadFile(repo + file)
 			return json.Unmarshal(data, &entry) == nil && slices.Contains(files, "/layers/"+entry.Layer)
-		case "nodes", "pins", "teams":
+		case "nodes", "pins", "teams", "meta":
 			return true
 		}
 		return file == "/id" || file == "/claims/collected" || slices.Contains(blanks, file)

@@ -11,9 +11,13 @@ import (
 
 	"github.com/BurntSushi/toml"
 
+	versions "agentenv/internal/format"
 	"agentenv/internal/fsutil"
 	"agentenv/internal/text"
 )
+
+// fileVersion is that of the file. One that was written by hand need not give it.
+const fileVersion = 1
 
 func filePath() (string, error) {
 	dir, err := os.UserConfigDir()
@@ -26,11 +30,14 @@ func Store(s Server) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	if _, err := fromFile(); errors.Is(err, versions.ErrNewer) {
+		return "", err
+	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return "", err
 	}
 	return path, fsutil.Replace(path, filepath.Dir(path), 0o600, func(w io.Writer) error {
-		return toml.NewEncoder(w).Encode(map[string]string{"url": s.URL, "api_key": s.Key})
+		return toml.NewEncoder(w).Encode(map[string]any{"version": fileVersion, "url": s.URL, "api_key": s.Key})
 	})
 }
 
@@ -63,6 +70,13 @@ func (s *Server) parse(document string) error {
 	if err != nil {
 		return err
 	}
+	var version int
+	if given, ok := values["version"]; ok && meta.PrimitiveDecode(given, &version) != nil {
+		return errors.New("version must be a whole number")
+	}
+	if err := versions.Check(version, fileVersion); err != nil {
+		return err
+	}
 	for _, key := range meta.Keys() {
 		// The parser adds the line to an error that it gets while decoding.
 		set := setter(func(value any) error { return s.set(key[0], value) })
@@ -83,6 +97,8 @@ func (set *setter) UnmarshalTOML(value any) error { return (*set)(value) }
 func (s *Server) set(key string, value any) (err error) {
 	word, quoted := value.(string)
 	switch {
+	case key == "version":
+		return nil
 	case key != "url" && key != "api_key":
 		return fmt.Errorf("the file holds url and api_key, not %q", key)
 	case !quoted:
