@@ -52,7 +52,10 @@ func (s *server) openBuild(c *fasthttp.RequestCtx) error {
 	if err := s.Templates.CheckRoom(s.stopping, ref.Name, tags); err != nil {
 		return err
 	}
-	b := s.Builds.Open(build.Order{Name: cmp.Or(about.Name, about.ID), TemplateID: about.ID, Tags: tags, Shape: r.over(s.Shape), MinFreeDiskMB: r.MinFreeDiskMB})
+	b, err := s.Builds.Open(build.Order{Name: cmp.Or(about.Name, about.ID), TemplateID: about.ID, Tags: tags, Shape: r.over(s.Shape), MinFreeDiskMB: r.MinFreeDiskMB})
+	if err != nil {
+		return err
+	}
 	return reply(c, fasthttp.StatusAccepted, struct {
 		namesView
 		BuildID string   `json:"buildID"`

@@ -53,6 +53,7 @@ type Config struct {
 
 // Settings are the same for every team.
 type Settings struct {
+	Limits
 	// Domain is what sandboxes' host names end in. It may have a port.
 	Domain string
 	// Node is reported as the clientID.
@@ -88,10 +89,14 @@ func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
 		if err := n.authenticate(c); err != nil {
 			return err
 		}
+		s := n.serverOf(teamOf(c))
+		if err := s.checkRate(c); err != nil {
+			return err
+		}
 		if feature := missingFeature(string(c.URI().PathOriginal())); feature != "" {
 			return unsupported(feature)
 		}
-		n.serverOf(teamOf(c)).handle(c)
+		s.handle(c)
 		return nil
 	})
 }
@@ -133,6 +138,7 @@ var statuses = []struct {
 	{storage.ErrStagingFull, fasthttp.StatusServiceUnavailable},
 	{template.ErrNotFound, fasthttp.StatusNotFound},
 	{template.ErrBadName, fasthttp.StatusBadRequest},
+	{template.ErrFull, fasthttp.StatusBadRequest},
 	{build.ErrNotFound, fasthttp.StatusNotFound},
 	{build.ErrInvalid, fasthttp.StatusBadRequest},
 	{uploads.ErrBadName, fasthttp.StatusBadRequest},
@@ -141,6 +147,8 @@ var statuses = []struct {
 	{image.ErrInvalid, fasthttp.StatusBadRequest},
 	// Not 401, which the SDKs would blame on the API key.
 	{image.ErrDenied, fasthttp.StatusForbidden},
+	// Not 502 or 503, which the SDKs would retry, as we have, and a trainer would count against us.
+	{image.ErrRegistry, fasthttp.StatusFailedDependency},
 	{team.ErrInvalid, fasthttp.StatusBadRequest},
 	{team.ErrNoTeam, fasthttp.StatusNotFound},
 	{team.ErrNoKey, fasthttp.StatusNotFound},

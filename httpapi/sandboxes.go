@@ -32,7 +32,9 @@ func (s *server) waitIfAsked(c *fasthttp.RequestCtx, wait func(context.Context) 
 	if err != nil || limit == 0 {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(s.stopping, time.Duration(limit)*time.Second)
+	ctx, stop := whileWanted(s.stopping, c)
+	defer stop()
+	ctx, cancel := context.WithTimeout(ctx, time.Duration(limit)*time.Second)
 	defer cancel()
 	if err := wait(ctx); ctx.Err() == nil {
 		return err

@@ -5,6 +5,7 @@ import (
 
 	"github.com/fasthttp/router"
 	"github.com/valyala/fasthttp"
+	"golang.org/x/time/rate"
 
 	"agentenv/sandbox"
 	"agentenv/snapshot"
@@ -28,6 +29,7 @@ type server struct {
 	link     func(path string, by team.Key) string
 	quota    func() team.Quota
 	stopping context.Context
+	requests *rate.Limiter
 	replies  replies
 	handle   fasthttp.RequestHandler
 }
@@ -51,6 +53,7 @@ func (n *node) newServer(name string) *server {
 	s := &server{
 		Settings: n.Settings, Sandboxes: n.Sandboxes.Of(name), Templates: n.Templates, Builds: n.Builds, Images: n.Images, Uploads: n.Uploads.Of(name),
 		diskOf: n.Runtime.DiskOf, link: n.link, quota: func() team.Quota { return n.Teams.Quota(name) }, stopping: n.stopping,
+		requests: n.newLimiter(),
 	}
 	nodeRoutes := n.routes()
 	if name != team.Operator {

@@ -60,6 +60,10 @@ var (
 
 // newWorld gives each owner a thing of every kind.
 func newWorld(t *testing.T, image string, owners ...string) *world {
+	return newWorldWith(t, func(*Config) {}, image, owners...)
+}
+
+func newWorldWith(t *testing.T, adjust func(*Config), image string, owners ...string) *world {
 	ctx, dir, must := t.Context(), t.TempDir(), testenv.Must
 	r, err := repo.Open(ctx, repo.Config{Dir: filepath.Join(dir, "repo"), Owner: "here"})
 	must(t, err)
@@ -112,6 +116,7 @@ func newWorld(t *testing.T, image string, owners ...string) *world {
 	t.Cleanup(cfg.Images.Close)
 	cfg.Builds = build.New(build.Config{Catalog: cfg.Templates, Snapshots: store, Images: cfg.Images, Uploads: cfg.Uploads})
 	t.Cleanup(cfg.Builds.Close)
+	adjust(&cfg)
 	w.api = New(ctx, cfg)
 
 	var begun struct{ BuildID string }

@@ -61,12 +61,17 @@ func (n *node) forgetNode(c *fasthttp.RequestCtx) error {
 	return noContent(c)
 }
 
+const maxVerifyNames = 1000
+
 func (n *node) verify(c *fasthttp.RequestCtx) error {
 	var r struct {
 		Names []string `json:"names"`
 	}
 	if err := decode(c, &r); err != nil {
 		return err
+	}
+	if len(r.Names) > maxVerifyNames {
+		return invalid("there are %d names, and the limit is %d", len(r.Names), maxVerifyNames)
 	}
 	scope := snapshot.Scope{Owners: n.Sandboxes.Pauses()}
 	for _, name := range r.Names {

@@ -44,7 +44,10 @@ func (s *server) upload(c *fasthttp.RequestCtx) error {
 	if body == nil {
 		body = bytes.NewReader(c.PostBody())
 	}
-	if err := s.Uploads.Put(pathValue(c, "hash"), clientBody{body}); err != nil {
+	if err := s.checkUpload(int64(c.Request.Header.ContentLength()), 0); err != nil {
+		return err
+	}
+	if err := s.Uploads.Put(pathValue(c, "hash"), &checkedUpload{Reader: clientBody{body}, server: s}); err != nil {
 		return err
 	}
 	return noContent(c)

@@ -25,6 +25,8 @@ var (
 	ErrDenied = errors.New("access to the image denied")
 	// ErrInvalid means a bad name, or content that is corrupt, cut off or too large.
 	ErrInvalid = errors.New("invalid image")
+	// ErrRegistry means that a registry could not be reached, or went on failing.
+	ErrRegistry = errors.New("the registry failed")
 )
 
 // Image is an image for linux/amd64.
@@ -58,7 +60,7 @@ func (i *Image) Close() error {
 // opener streams one stored object.
 type opener func(context.Context) (io.ReadCloser, error)
 
-// failure is an error of one of the three kinds, whose words it does not repeat.
+// failure is an error of one of those kinds, whose words it does not repeat.
 type failure struct {
 	kind error
 	text string

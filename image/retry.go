@@ -58,11 +58,14 @@ func (b *backoff) wait(ctx context.Context, cause error) error {
 		return ctx.Err()
 	}
 	transient, err := b.judge(cause)
-	if !transient {
+	if errors.As(err, new(*failure)) {
 		return err
 	}
+	if !transient {
+		return gaveUpOn(err)
+	}
 	if b.failures++; b.failures >= patience.attempts {
-		return fmt.Errorf("%w (tried %d times)", err, b.failures)
+		return gaveUpOn(fmt.Errorf("%w (tried %d times)", err, b.failures))
 	}
 	pause := patience.first << (b.failures - 1)
 	pause -= rand.N(pause / 2) // parallel pulls fail together, and should not return together
@@ -70,7 +73,7 @@ func (b *backoff) wait(ctx context.Context, cause error) error {
 		pause = max(pause, status.retryAfter)
 	}
 	if pause > patience.pause {
-		return fmt.Errorf("%w, and asks to be left alone for %s", err, pause.Round(time.Second))
+		return gaveUpOn(fmt.Errorf("%w, and asks to be left alone for %s", err, pause.Round(time.Second)))
 	}
 	select {
 	case <-time.After(pause):
@@ -79,6 +82,9 @@ func (b *backoff) wait(ctx context.Context, cause error) error {
 		return ctx.Err()
 	}
 }
+
+// gaveUpOn makes err an ErrRegistry too, in the same words.
+func gaveUpOn(err error) error { return &failure{errors.Join(ErrRegistry, err), err.Error()} }
 
 var errBroken = errors.New("broke the connection")
 

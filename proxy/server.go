@@ -28,6 +28,7 @@ import (
 	"net"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/valyala/fasthttp"
@@ -42,11 +43,14 @@ import (
 const (
 	// bufferSize is that of each read buffer, and so the limit on a head.
 	bufferSize = 32 << 10
-	// maxAPIBody bounds a request to the API. Uploads and a guest's requests have no bound.
+	// maxAPIBody bounds a request to the API, which bounds uploads itself. A guest's requests have no bound.
 	maxAPIBody = 1 << 20
+)
 
+// These are variables so that tests need not wait.
+var (
 	idleTimeout    = 11 * time.Minute // beyond any SDK's, so that they hang up first
-	requestTimeout = time.Minute      // for a head, an API request's body and reply, and each read of an upload
+	requestTimeout = time.Minute      // for a head, an API request's body and reply, and each uploadStride
 	drainTimeout   = 10 * time.Second // for the rest of a body that has been answered early
 )
 
@@ -66,6 +70,8 @@ type Config struct {
 	API fasthttp.RequestHandler
 	// FastPath, if set, takes over long and large streams.
 	FastPath *steer.Steerer
+	// MaxConnections bounds the clients. Zero is no bound.
+	MaxConnections int
 }
 
 // Server serves the port. It is a prometheus.Collector.
@@ -76,6 +82,7 @@ type Server struct {
 	searches  *rate.Limiter // failed searches for a signed URL's sandbox
 	counts    counts
 	lanes     lanes
+	capacity  int
 
 	life     context.Context // ends with Close
 	end      context.CancelFunc
@@ -89,7 +96,7 @@ type Server struct {
 func New(cfg Config) *Server {
 	s := &Server{
 		sandboxes: cfg.Sandboxes, api: cfg.API, fastPath: cfg.FastPath,
-		searches: rate.NewLimiter(20, 100), clients: map[*client]struct{}{},
+		searches: rate.NewLimiter(20, 100), clients: map[*client]struct{}{}, capacity: cfg.MaxConnections,
 	}
 	s.life, s.end = context.WithCancel(context.Background())
 	return s
@@ -146,6 +153,10 @@ func (s *Server) admit(c *client, config *tls.Config) {
 		c.conn.Close()
 		return
 	}
+	if !s.makeRoomLocked() {
+		s.turnAway(c, config == nil)
+		return
+	}
 	s.clients[c] = struct{}{}
 	s.handlers.Go(func() {
 		defer func() {
@@ -169,6 +180,7 @@ func (s *Server) serveAll(c *client, config *tls.Config) {
 	}
 	c.expectNext()
 	for s.serveOne(c) && (c.brief < boardAfter || s.ride(c)) {
+		c.rest()
 	}
 	c.within(drainTimeout)
 	_ = c.conn.CloseWrite() // it fails, as it should, if a reply was cut short
@@ -192,11 +204,12 @@ func (s *Server) Close() {
 
 // client is one connection and its current request.
 type client struct {
-	tcp  *net.TCPConn
-	conn socket // tcp, or TLS over it
-	r    *bufio.Reader
-	w    *bufio.Writer
-	ctx  fasthttp.RequestCtx
+	tcp   *net.TCPConn
+	conn  socket // tcp, or TLS over it
+	r     *bufio.Reader
+	w     *bufio.Writer
+	ctx   fasthttp.RequestCtx
+	state atomic.Int32 // waiting, busy or dropped
 
 	cut                    bool      // what it was being sent is not whole
 	requestHead, replyHead []byte    // kept for their room
@@ -263,7 +276,13 @@ func (s *Server) serveOne(c *client) bool {
 		if errors.As(err, new(*fasthttp.ErrSmallBuffer)) {
 			return c.hangUp(refuse(fasthttp.StatusRequestHeaderFieldsTooLarge, "the request's headers are over %d KiB", bufferSize>>10))
 		}
+		if isTimeout(err) {
+			return c.hangUp(tooSlow("headers"))
+		}
 		return c.hangUp(refuse(fasthttp.StatusBadRequest, "the request is not valid HTTP/1.1"))
+	}
+	if c.state.Swap(busy) == dropped {
+		return false
 	}
 	to, refused := s.route(&c.ctx.Request.Header, c.current.to.sandboxID)
 	switch {
@@ -290,6 +309,8 @@ func (s *Server) serveAPI(c *client) bool {
 	}
 	if err := req.ContinueReadBody(c.r, maxAPIBody, false); errors.Is(err, fasthttp.ErrBodyTooLarge) {
 		return c.hangUp(tooLarge)
+	} else if isTimeout(err) {
+		return c.hangUp(tooSlow("body"))
 	} else if err != nil {
 		return c.hangUp(refuse(fasthttp.StatusBadRequest, "the request's body is cut short or badly chunked"))
 	}

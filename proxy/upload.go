@@ -6,9 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 
 	"github.com/valyala/fasthttp"
 )
+
+// uploadStride is how much of an upload must come in each requestTimeout, so that a trickle cannot last for ever.
+const uploadStride = 64 << 10
 
 func isUpload(c *fasthttp.RequestCtx) bool {
 	return c.IsPut() && bytes.HasPrefix(c.URI().PathOriginal(), []byte("/uploads/"))
@@ -31,6 +35,7 @@ type upload struct {
 	*client
 	left    int64 // of the body, or of its current chunk
 	chunked bool  // whether more chunks follow
+	owed    int   // of the current stride
 	begun   bool
 	err     error
 }
@@ -39,9 +44,15 @@ func (u *upload) ended() bool { return u.left == 0 && !u.chunked }
 
 func (u *upload) Read(p []byte) (n int, err error) {
 	if u.err == nil && !u.ended() {
-		u.within(requestTimeout)
-		if n, err = u.read(p); errors.Is(err, io.EOF) {
+		if u.owed <= 0 {
+			u.owed = uploadStride
+			u.within(requestTimeout)
+		}
+		n, err = u.read(p)
+		if u.owed -= n; errors.Is(err, io.EOF) {
 			err = io.ErrUnexpectedEOF
+		} else if errors.Is(err, os.ErrDeadlineExceeded) {
+			err = fmt.Errorf("it came more slowly than the limit of %d KiB in %v", uploadStride>>10, requestTimeout)
 		}
 		if err != nil && !u.ended() {
 			u.err = fmt.Errorf("the request's body broke off: %w", err)

@@ -3,6 +3,7 @@ package template
 import (
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -142,4 +143,15 @@ func TestABuildGoesWithItsLastTag(t *testing.T) {
 	}
 	must(t, f.Untag("app", []string{"stable"}))
 	f.wantSnapshots(1)
+}
+
+func TestAFullRecordIsRefusedAndKept(t *testing.T) {
+	f, ref := newFixture(t), Ref{Name: "app"}
+	entry := f.putAs(Build{Startup: Startup{Start: strings.Repeat("x", repo.MaxSmall/4)}}, ref, 0)
+	if _, err := f.Tag(t.Context(), ref, []string{"a", "b", "c"}); !errors.Is(err, ErrFull) || !strings.Contains(err.Error(), "16 MiB") {
+		t.Errorf("got %v", err)
+	}
+	if !f.has(ref, entry) || f.has(Ref{"app", "a"}, entry) {
+		t.Error("the record has changed")
+	}
 }

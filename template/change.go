@@ -12,6 +12,7 @@ import (
 	"github.com/google/uuid"
 
 	"agentenv/internal/ident"
+	"agentenv/repo"
 	"agentenv/snapshot"
 	"agentenv/team"
 )
@@ -22,6 +23,9 @@ const (
 	earlierRetention = 24 * time.Hour
 	earlierKept      = 4
 )
+
+// ErrFull means that a template's record can take no more.
+var ErrFull = errors.New("the template has too many tags and builds; delete some, or use another name")
 
 // update stores what change makes of a record. adding is the snapshot that it may newly name.
 func (c *Catalog) update(p place, adding *snapshot.Snapshot, change func(*record) error) (record, error) {
@@ -47,6 +51,9 @@ func (c *Catalog) update(p place, adding *snapshot.Snapshot, change func(*record
 		t.retire(before, len(t.Tags) >= tags)
 		return nil
 	})
+	if errors.Is(err, repo.ErrLarge) {
+		return t, fmt.Errorf("%w: %w", ErrFull, err)
+	}
 	if err == nil && len(t.Tags) == 0 {
 		c.mu.Lock()
 		defer c.mu.Unlock()

@@ -50,8 +50,14 @@ func ParseNewName(text string) (Ref, error) {
 	return ref, err
 }
 
+// maxTags bounds those of one request.
+const maxTags = 100
+
 // ParseTags parses tags, in any case. One may be written name:tag.
 func ParseTags(texts []string) (tags []string, err error) {
+	if len(texts) > maxTags {
+		return nil, fmt.Errorf("%w: there are %d tags, and the limit is %d", ErrBadName, len(texts), maxTags)
+	}
 	for _, text := range texts {
 		colon := strings.IndexByte(text, ':')
 		tag := strings.ToLower(text[colon+1:])

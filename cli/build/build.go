@@ -121,7 +121,7 @@ func buildArgs(flags []string, lookup func(string) (string, bool)) (map[string]s
 	for _, flag := range flags {
 		name, value, given := strings.Cut(flag, "=")
 		if name == "" {
-			return nil, fmt.Errorf("--build-arg %q has no name: write NAME=VALUE", flag)
+			return nil, errors.New("a --build-arg has no name: write NAME=VALUE")
 		}
 		if !given {
 			value, given = lookup(name)

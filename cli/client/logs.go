@@ -1,7 +1,6 @@
 package client
 
 import (
-	"encoding/json"
 	"fmt"
 	"maps"
 	"math"
@@ -89,9 +88,7 @@ func (r *logReader) catchUp() error {
 
 func (r *logReader) print(entry whole[logEntry]) error {
 	if session.WantsJSON(r.cmd) {
-		encoder := json.NewEncoder(r.cmd.OutOrStdout())
-		encoder.SetEscapeHTML(false)
-		return encoder.Encode(entry)
+		return session.WriteJSON(r.cmd.OutOrStdout(), entry, "")
 	}
 	e := entry.Fields
 	line := fmt.Sprintf("%s %-5s %s", e.Timestamp.Local().Format(time.DateTime+".000"), strings.ToUpper(e.Level), e.Message)

@@ -59,5 +59,8 @@ func (c caller) deleteTemplate(name string) error {
 	if name == "" {
 		return errEmptyName
 	}
+	if name == "tags" { // which alone is another route
+		name = "default/tags"
+	}
 	return c.Call(c.ctx, http.MethodDelete, "/templates/"+url.PathEscape(name), nil, nil)
 }

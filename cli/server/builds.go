@@ -24,11 +24,12 @@ func (n *node) openBuilds() (err error) {
 	n.images = images.New(images.Config{
 		Runtime: n.runtime, Snapshots: n.snapshots, Uploads: n.uploads, Storage: n.storage,
 		Registries: registries, Streamer: registries.Streamer(n.repository.timeout), Shape: n.base, EmptyDisk: guest.EmptyDisk,
+		MaxUnfinished: maxUnfinished,
 	})
 	n.teardown.Do(n.images.Close)
 	n.builds = build.New(build.Config{
 		Catalog: n.templates, Runtime: n.runtime, Snapshots: n.snapshots, Images: n.images, Uploads: n.uploads,
-		OnRequest: map[string]func() (build.Recipe, error){interpreterTemplate: n.interpreterRecipe},
+		OnRequest: map[string]func() (build.Recipe, error){interpreterTemplate: n.interpreterRecipe}, MaxUnfinished: maxUnfinished,
 	})
 	n.teardown.Do(n.builds.Close)
 	return nil

@@ -47,11 +47,11 @@ func (n *node) serve(context.Context) error {
 		Sandboxes: n.sandboxes, Templates: n.templates, Teams: n.teams, Key: n.key, Admission: n.gate,
 		Snapshots: n.snapshots, Storage: n.storage, Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
 		Settings: httpapi.Settings{
-			Domain: n.suffix, Node: n.records.Node(), AutoPause: n.autoPause, Retention: n.retention,
+			Limits: n.limits.Limits, Domain: n.suffix, Node: n.records.Node(), AutoPause: n.autoPause, Retention: n.retention,
 			Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
 		},
 	})
-	server := proxy.New(proxy.Config{Sandboxes: n.sandboxes, API: api, FastPath: n.openFastPath(n.proxy)})
+	server := proxy.New(proxy.Config{Sandboxes: n.sandboxes, API: api, FastPath: n.openFastPath(n.proxy), MaxConnections: n.limits.maxConnections()})
 	if err := prometheus.Register(server); err != nil {
 		endWaits()
 		return err

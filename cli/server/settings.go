@@ -53,6 +53,7 @@ type settings struct {
 	admission              admissionSettings
 	egress                 egressSettings
 	proxy                  proxySettings
+	limits                 limitSettings
 
 	resolvers []netip.AddrPort // dns, parsed
 }
@@ -87,6 +88,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.StringSliceVar(&s.dns, "dns", nil, "`addresses` of the resolvers that answer guests (default the host's)")
 	s.egress.define(f)
 	s.proxy.define(f)
+	s.limits.define(f)
 	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
 }
 
@@ -102,6 +104,9 @@ func (s *settings) load(flags *pflag.FlagSet, lookup func(string) (string, bool)
 		return err
 	}
 	if s.home, err = filepath.Abs(s.home); err != nil {
+		return err
+	}
+	if err := checkHome(s.home); err != nil {
 		return err
 	}
 	if err := s.loadFile(flags); err != nil {
@@ -186,7 +191,7 @@ func (s *settings) check() error {
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
 	}
-	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network)); err != nil {
+	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check()); err != nil {
 		return err
 	}
 	switch {

@@ -53,6 +53,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		"[server]\nlisten = ':1'":       `"server" is not a setting`,
 		"base_cpus = 'two'":             `"two" will not do for base-cpus`,
 		"base_cpus = 0":                 "base-cpus must be",
+		"request_rate = -1":             "request-rate must be",
 		"listen = '8000'":               "HOST:PORT",
 		"vmm = 'xen'":                   "vmm must be",
 		"dns = ['a.example']":           "dns must hold",

@@ -22,9 +22,9 @@ func TestExpandKeepsText(t *testing.T) {
 			t.Errorf("%q became %q, %v; want %q", text, got, err, want)
 		}
 	}
-	for _, text := range []string{"${A", strings.Repeat("$A", 50_000), "${A//?/$A}"} {
-		if _, err := expand(text, vars); err == nil {
-			t.Errorf("%.20q was accepted", text)
+	for _, text := range []string{"${A", strings.Repeat("$A", 50_000), "${A//?/$A}", "${s3cret?}"} {
+		if _, err := expand("s3cret"+text, vars); err == nil || strings.Contains(err.Error(), "s3cret") {
+			t.Errorf("%.20q gave %v", text, err)
 		}
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"agentenv/envd/api"
 	"agentenv/image"
 	"agentenv/template"
 )
@@ -48,7 +49,18 @@ type Step struct {
 	KeepOwner bool `json:"keepOwner"`
 }
 
-func (s Step) String() string { return strings.TrimSpace(s.Type + " " + strings.Join(s.Args, " ")) }
+// String is for the log, so it has the names of variables without their values.
+func (s Step) String() string {
+	words := []string{s.Type}
+	for i, arg := range s.Args {
+		if !s.setsVariables() || i%2 == 0 {
+			words = append(words, arg)
+		}
+	}
+	return strings.TrimSpace(strings.Join(words, " "))
+}
+
+func (s Step) setsVariables() bool { return s.Type == "ENV" || s.Type == "ARG" }
 
 // arg is empty if the step has too few.
 func (s Step) arg(i int) string {
@@ -119,7 +131,7 @@ func (p *Plan) check() (err error) {
 }
 
 func (s Step) check() error {
-	if strings.ContainsRune(s.String(), 0) {
+	if strings.ContainsRune(strings.Join(s.Args, ""), 0) {
 		return errors.New("an argument holds a NUL")
 	}
 	switch s.Type {
@@ -148,7 +160,7 @@ func (s Step) checkVariables() error {
 	}
 	for i := 0; i < len(s.Args); i += 2 {
 		if name := s.Args[i]; name == "" || strings.Contains(name, "=") {
-			return fmt.Errorf("%.100q is not a variable's name", name)
+			return fmt.Errorf("%.100q is not a variable's name", api.ShownName(name))
 		}
 	}
 	return nil

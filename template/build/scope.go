@@ -2,6 +2,7 @@ package build
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"path"
@@ -78,20 +79,24 @@ func (m *metered) Get(name string) (string, bool) {
 
 // expand replaces $NAME and ${NAME…} in text. All else is kept as it is: quotes,
 // $(commands), and every backslash but one before a $, which makes that plain.
+// Its errors quote nothing of text, which may be a secret.
 func expand(text string, vars variables) (string, error) {
 	if !strings.Contains(text, "$") {
 		return text, nil
 	}
-	if match := substitution.FindString(text); match != "" { // which can square a value's size
-		return "", fmt.Errorf("%s… is not supported: replace text in a RUN", match)
+	if substitution.MatchString(text) { // which can square a value's size
+		return "", errors.New("${NAME//…} is not supported: replace text in a RUN")
 	}
 	lexer, values := shell.NewLex('\\'), &metered{variables: vars}
 	lexer.SkipProcessQuotes = true
 	expanded, _, err := lexer.ProcessWord(strings.NewReplacer(`\$`, `\$`, `\`, `\\`).Replace(text), values)
 	if values.bytes > api.MaxEnvVarBytes {
-		return "", fmt.Errorf("%.40q expands to over %d bytes", text, api.MaxEnvVarBytes)
+		return "", fmt.Errorf("it expands to over %d bytes", api.MaxEnvVarBytes)
 	}
-	return expanded, err
+	if err != nil {
+		return "", errors.New(`it has a ${…} that is malformed, or that needs a variable which is not set; \$ is a plain dollar sign`)
+	}
+	return expanded, nil
 }
 
 var substitution = regexp.MustCompile(`(?:^|[^\\])\$\{[^}/:#%+?-]+//`)

@@ -25,8 +25,10 @@ import (
 	"github.com/google/uuid"
 	"golang.org/x/sync/singleflight"
 
+	"agentenv/sandbox"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
+	"agentenv/team"
 	"agentenv/template"
 	"agentenv/template/images"
 	"agentenv/template/uploads"
@@ -48,7 +50,7 @@ var (
 	ErrNotFound = errors.New("build not found")
 	ErrInvalid  = errors.New("invalid build")
 
-	errStopping = errors.New("the server is shutting down")
+	errStopping = sandbox.ErrClosed
 )
 
 // Config is what a Service works with.
@@ -60,6 +62,8 @@ type Config struct {
 	Uploads   *uploads.Store
 	// OnRequest are the built-in templates that are made when first asked for, by name.
 	OnRequest map[string]func() (Recipe, error)
+	// MaxUnfinished bounds a team's builds that are waiting or running. Zero is no bound.
+	MaxUnfinished int
 }
 
 // Service is one team's builds on this node. It is safe for concurrent use.
@@ -133,14 +137,17 @@ type Order struct {
 }
 
 // Open records a build, which waits for Start.
-func (s *Service) Open(order Order) *Build {
-	b := &Build{Order: order, ID: uuid.NewString(), CreatedAt: time.Now().UTC(), state: Waiting}
-	b.ctx, b.cancel = context.WithCancelCause(s.ctx)
+func (s *Service) Open(order Order) (*Build, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if n := len(s.builds) - len(s.ended); s.MaxUnfinished > 0 && n >= s.MaxUnfinished {
+		return nil, fmt.Errorf("%w: the team has %d builds waiting or running, and the limit is %d", team.ErrQuota, n, s.MaxUnfinished)
+	}
+	b := &Build{Order: order, ID: uuid.NewString(), CreatedAt: time.Now().UTC(), state: Waiting}
+	b.ctx, b.cancel = context.WithCancelCause(s.ctx)
 	s.builds[b.ID] = b
-	b.expiry = time.AfterFunc(retention, func() { s.forget(b, errors.New("it was not started in time")) })
-	return b
+	b.expiry = time.AfterFunc(retention, func() { s.forget(b, fmt.Errorf("%w: it was not started in time", ErrNotFound)) })
+	return b, nil
 }
 
 // Get finds a build that is remembered.
@@ -186,12 +193,12 @@ func (s *Service) Start(b *Build, plan Plan) error {
 }
 
 func (s *Service) end(b *Build, err error) {
-	if err != nil {
-		slog.Warn("a build failed", "template", b.Name, "build", b.ID, "error", err)
+	b.end(err)
+	if _, _, failure := b.Status(); failure != nil { // the cause may quote its commands and their output, and so a secret
+		slog.Warn("a build failed, and its own log says why", "template", b.Name, "build", b.ID, "step", failure.Step)
 	} else {
 		slog.Info("template built", "template", b.Name, "build", b.ID)
 	}
-	b.end(err)
 	s.mu.Lock()
 	evicted := b
 	if s.builds[b.ID] != nil {
@@ -227,7 +234,7 @@ func (s *Service) Delete(ref template.Ref) error {
 	for _, b := range s.List() {
 		if ref.Tag == "" && (b.Name == name || b.TemplateID == id) {
 			b.naming.Lock() // so that it names nothing after the deletion
-			s.forget(b, errors.New("its template was deleted"))
+			s.forget(b, fmt.Errorf("%w: its template was deleted", ErrNotFound))
 			b.naming.Unlock()
 			found = true
 		}

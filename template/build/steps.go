@@ -41,7 +41,9 @@ func (j *job) do(ctx context.Context, step Step, title string) (err error) {
 		into := map[string]map[string]string{"ENV": j.scope.env, "ARG": j.scope.args}[step.Type]
 		for i := 0; i < len(step.Args); i += 2 {
 			delete(j.scope.args, step.Args[i])
-			into[step.Args[i]] = word(step.Args[i+1])
+			if into[step.Args[i]] = word(step.Args[i+1]); err != nil {
+				return fmt.Errorf("the value of %.100q: %w", step.Args[i], err)
+			}
 			if tooLarge := api.CheckEnv(j.scope.current().Env); tooLarge != nil {
 				return fmt.Errorf("the environment %w", tooLarge)
 			}

@@ -29,6 +29,7 @@ import (
 
 	"agentenv/image"
 	"agentenv/repo"
+	"agentenv/sandbox"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
 	"agentenv/storage"
@@ -47,7 +48,7 @@ const (
 // A failure is listed for failureRetention, so that whoever polls finds it.
 const failureRetention = 10 * time.Minute
 
-var errStopping = errors.New("the server is shutting down")
+var errStopping = sandbox.ErrClosed
 
 // Config is what a Library works with.
 type Config struct {
@@ -62,6 +63,8 @@ type Config struct {
 	Shape vmm.Shape
 	// EmptyDisk writes a sparse, empty ext4 image.
 	EmptyDisk func(ctx context.Context, path string, sizeMB int) error
+	// MaxUnfinished bounds a team's conversions that are under way. Zero is no bound.
+	MaxUnfinished int
 }
 
 // Library is one team's images in the repository, and those that this node is converting for it.
@@ -242,7 +245,7 @@ func (l *Library) Delete(name string) error {
 	for k, conversions := range l.converting {
 		if k.name == list[0].Name {
 			for _, c := range conversions {
-				c.cancel(errors.New("the image was deleted"))
+				c.cancel(fmt.Errorf("%w: it was deleted", image.ErrNotFound))
 			}
 			delete(l.converting, k)
 		}

@@ -8,6 +8,7 @@ import (
 
 	"agentenv/image"
 	"agentenv/snapshot"
+	"agentenv/team"
 )
 
 // Request asks for an image.
@@ -77,11 +78,25 @@ func (l *Library) Begin(r Request) (*Conversion, error) {
 			return nil, fmt.Errorf("%w: %s came from an archive and has a disk of %d MiB; load it again for one of %d", image.ErrInvalid, r.Name, known[i].DiskMB, r.DiskMB)
 		}
 	}
+	if err := l.checkRoomLocked(); err != nil {
+		return nil, err
+	}
 	delete(l.failed, k)
 	c := newConversion(l.ctx, r, snapshot.Later(known.latest()))
 	l.converting[k] = append(l.converting[k], c)
 	l.running.Go(func() { l.run(k, c) })
 	return c.hold(), nil
+}
+
+func (l *Library) checkRoomLocked() error {
+	n := 0
+	for _, conversions := range l.converting {
+		n += len(conversions)
+	}
+	if l.MaxUnfinished > 0 && n >= l.MaxUnfinished {
+		return fmt.Errorf("%w: the team has %d conversions under way, and the limit is %d", team.ErrQuota, n, l.MaxUnfinished)
+	}
+	return nil
 }
 
 // hold holds an image's stored disk of one size, if it has one.

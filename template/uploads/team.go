@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+
+	"golang.org/x/sys/unix"
 )
 
 // View is one team's part of a store. A client chooses its hashes, so if teams shared
@@ -42,3 +44,10 @@ func (v View) Remove(hash string) error { return v.store.Remove(v.name(hash)) }
 
 // Scratch is the store's.
 func (v View) Scratch() string { return v.store.Scratch() }
+
+// Free is the room left on the store's filesystem, in bytes.
+func (v View) Free() (int64, error) {
+	var fs unix.Statfs_t
+	err := unix.Statfs(v.store.dir, &fs)
+	return int64(fs.Bavail) * fs.Bsize, err
+}

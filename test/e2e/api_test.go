@@ -77,7 +77,7 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		{404, "not found", "POST /templates/tags", `{"target":"nosuch","tags":["a"]}`},
 		{400, "cannot be removed", "DELETE /templates/tags", `{"name":"a","tags":["default"]}`},
 		{404, "not found", "GET /templates/aliases/nosuch", ""},
-		{400, "A=B", "POST /v2/sandboxes", with(`"envVars":{"A=B":""}`)},
+		{400, "A=…", "POST /v2/sandboxes", with(`"envVars":{"A=B":""}`)},
 		{400, "NUL", "POST /v2/sandboxes", with(`"envVars":{"A":"\u0000"}`)},
 		{400, "autoResume", "POST /v2/sandboxes", with(`"autoPause":false,"autoResume":{"enabled":true}`)},
 		{400, "autoPauseMemory", "POST /v2/sandboxes", with(`"autoPauseMemory":false`)},

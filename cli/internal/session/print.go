@@ -84,21 +84,44 @@ func printJSON(w io.Writer, value any) error {
 	if v := reflect.ValueOf(value); v.Kind() == reflect.Slice && v.Len() == 0 {
 		value = []any{} // not null
 	}
-	encoder := json.NewEncoder(w)
+	return WriteJSON(w, value, "  ")
+}
+
+// WriteJSON writes value, on one line if there is no indent. It escapes all that
+// Printable does, where encoding/json would let some through.
+func WriteJSON(w io.Writer, value any, indent string) error {
+	var encoded, safe strings.Builder
+	encoder := json.NewEncoder(&encoded)
 	encoder.SetEscapeHTML(false)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
+	encoder.SetIndent("", indent)
+	if err := encoder.Encode(value); err != nil {
+		return err
+	}
+	for _, r := range encoded.String() {
+		if r > '~' && isCommand(r) { // so it is inside a string
+			fmt.Fprintf(&safe, `\u%04x`, r)
+		} else {
+			safe.WriteRune(r)
+		}
+	}
+	_, err := io.WriteString(w, safe.String())
+	return err
 }
 
 // Size writes a number of bytes for people.
 func Size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }
+
+// isCommand reports whether a terminal may obey r: move, break a line, or reverse what follows.
+func isCommand(r rune) bool {
+	return unicode.In(r, unicode.Cc, unicode.Zl, unicode.Zp, unicode.Bidi_Control)
+}
 
 // Printable spells out control characters, with which text that others wrote
 // could drive the terminal.
 func Printable(text string) string {
 	var b strings.Builder
 	for _, r := range text {
-		if unicode.IsControl(r) {
+		if isCommand(r) {
 			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
 		} else {
 			b.WriteRune(r)

@@ -111,6 +111,9 @@ func (s *Server) fill(next Server) (err error) {
 
 // ParseURL returns a server's URL in the form that routes are appended to.
 func ParseURL(address string) (string, error) {
+	if strings.Contains(address, "@") || strings.HasPrefix(strings.TrimSpace(address), "e2b_") && !strings.Contains(address, ":") {
+		return "", errors.New("the URL must be like http://127.0.0.1:8000, with no user, password or key") // it is not repeated
+	}
 	u, err := url.Parse(strings.TrimSpace(address))
 	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.RawQuery != "" || u.Fragment != "" {
 		return "", fmt.Errorf("%q is not a URL like http://127.0.0.1:8000", address)

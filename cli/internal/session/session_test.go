@@ -1,6 +1,7 @@
 package session
 
 import (
+	"encoding/json"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -73,6 +74,7 @@ func TestFind(t *testing.T) {
 		"a table":            {surroundings{file: "\n[server]\n" + file}, `credentials.toml:2: the file holds url and api_key, not "server"`},
 		"a number":           {surroundings{file: "url = 'http://x.test'\napi_key = 7"}, "credentials.toml:2: api_key must be in quotes"},
 		"a bad stored URL":   {surroundings{file: "\nurl = 'x.test'"}, `credentials.toml:2: "x.test" is not a URL`},
+		"a newer file":       {surroundings{file: "servers = []\nversion = 2"}, "credentials.toml: it has format version 2"},
 		"a stored key alone": {surroundings{file: "api_key = 'x'", address: address}, "no url"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -102,6 +104,25 @@ func TestStoreIsPrivate(t *testing.T) {
 	}
 }
 
+func TestStoreKeepsANewerFile(t *testing.T) {
+	const newer = "version = 2\n"
+	surroundings{file: newer}.command(t)
+	_, refusal := Store(Server{URL: "http://x.test", Key: "k"})
+	path, err := filePath()
+	must(t, err)
+	if data, _ := os.ReadFile(path); refusal == nil || !strings.Contains(refusal.Error(), "upgrade aenv") || string(data) != newer {
+		t.Fatalf("got %v, and the file holds %q", refusal, data)
+	}
+}
+
+func TestASecretGivenAsAURLIsNotRepeated(t *testing.T) {
+	for _, address := range []string{"http://me:s3cret@x.test", "me:s3cret@x.test", "e2b_s3cret"} {
+		if _, err := ParseURL(address); err == nil || strings.Contains(err.Error(), "s3cret") {
+			t.Errorf("%s: got %v", address, err)
+		}
+	}
+}
+
 func TestNoRedirectIsFollowed(t *testing.T) {
 	elsewhere := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("the key went elsewhere") }))
 	defer elsewhere.Close()
@@ -121,5 +142,21 @@ func TestPrint(t *testing.T) {
 		if out.String() != want {
 			t.Errorf("with %q got %q, want %q", flags, out.String(), want)
 		}
+	}
+}
+
+func TestNothingPrintedDrivesATerminal(t *testing.T) {
+	const text = "é\x00\x1b\x7f\u009b\u2028\u202e\u2066👩\u200d🚀"
+	if got, want := Printable(text+"\xff"), `é\x00\x1b\x7f\u009b\u2028\u202e\u2066`+"👩\u200d🚀\ufffd"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+	raw, err := json.Marshal(text) // as the server sends it
+	must(t, err)
+	var out strings.Builder
+	must(t, WriteJSON(&out, json.RawMessage(raw), ""))
+	var back string
+	must(t, json.Unmarshal([]byte(out.String()), &back))
+	if want := `"é\u0000\u001b\u007f\u009b\u2028\u202e\u2066` + "👩\u200d🚀\"\n"; out.String() != want || back != text {
+		t.Errorf("got %q, want %q", out.String(), want)
 	}
 }
