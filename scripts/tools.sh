@@ -2,7 +2,7 @@
 # Installs, under .cache/, what building and testing need and this machine lacks.
 #
 #   tools.sh go      the Go toolchain
-#   tools.sh test    the SDKs, their runtimes, the linters, a registry and an S3 store
+#   tools.sh test    the SDKs, their runtimes, the linters, Schemathesis, a registry and an S3 store
 #   tools.sh slow    what only the slow tests need
 #   tools.sh peers   nginx and HAProxy, for `aenv bench network`; slow includes them
 #   tools.sh lab     what the lab needs beyond `aenv setup`
@@ -108,6 +108,15 @@ install_sdks() {
   touch "$done"
 }
 
+install_schemathesis() {
+  local done=$cache/schemathesis/installed
+  if [ "$done" -nt test/fuzz/requirements.txt ]; then return; fi
+  say "installing Schemathesis"
+  python3 -m venv --clear "$cache/schemathesis"
+  "$cache/schemathesis/bin/pip" install -q --disable-pip-version-check -r test/fuzz/requirements.txt
+  touch "$done"
+}
+
 install_checkers() {
   has shellcheck || apt_install shellcheck
   if [ ! -x "$cache/bin/gotestsum" ]; then
@@ -203,6 +212,7 @@ case ${1-} in
 go) install_go ;;
 test)
   install_sdks
+  install_schemathesis
   install_checkers
   install_registry
   install_seaweedfs
