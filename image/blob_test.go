@@ -36,7 +36,7 @@ func diskRegistry(t *testing.T) *imagetest.Registry {
 }
 
 func streamed(t *testing.T, host string, timeout time.Duration) *Blob {
-	b, err := Registries{}.Streamer(timeout).Blob(host+"/app", diskDigest, int64(len(disk)))
+	b, err := Registries{}.Streamer(timeout).Blob(host+"/app", diskDigest, int64(len(disk)), false)
 	must(t, err)
 	return b
 }
@@ -154,7 +154,7 @@ func TestRangesOutliveTokensAndPasswords(t *testing.T) {
 
 func TestRangesFromAMirror(t *testing.T) {
 	mirrors := map[string]string{"registry.invalid": diskRegistry(t).Host}
-	b, err := Registries{Mirrors: mirrors}.Streamer(0).Blob("registry.invalid/app", diskDigest, int64(len(disk)))
+	b, err := Registries{Mirrors: mirrors}.Streamer(0).Blob("registry.invalid/app", diskDigest, int64(len(disk)), false)
 	must(t, err)
 	readsRight(t, b)
 }

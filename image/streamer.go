@@ -22,16 +22,21 @@ type Streamer struct {
 	timeout    time.Duration
 
 	mu       sync.Mutex
-	sessions map[string]*session
+	sessions map[signIn]*session
+}
+
+type signIn struct {
+	repository string
+	anonymous  bool
 }
 
 // Streamer returns one that gives each read so long, or a minute if timeout is zero.
 func (r Registries) Streamer(timeout time.Duration) *Streamer {
-	return &Streamer{registries: r, timeout: cmp.Or(timeout, time.Minute), sessions: map[string]*session{}}
+	return &Streamer{registries: r, timeout: cmp.Or(timeout, time.Minute), sessions: map[signIn]*session{}}
 }
 
-// Blob asks the registry nothing until it is read.
-func (s *Streamer) Blob(repository, blob string, size int64) (*Blob, error) {
+// Blob asks the registry nothing until it is read. An anonymous one uses Docker's files only for a mirror, as Open does.
+func (s *Streamer) Blob(repository, blob string, size int64, anonymous bool) (*Blob, error) {
 	named, err := parseName(repository)
 	if err != nil {
 		return nil, err
@@ -39,25 +44,27 @@ func (s *Streamer) Blob(repository, blob string, size int64) (*Blob, error) {
 	if err := validate(oci.Descriptor{Digest: digest.Digest(blob), Size: size}); err != nil {
 		return nil, err
 	}
-	at, _, err := s.registries.locate(named)
+	at, mirrored, err := s.registries.locate(named)
 	if err != nil {
 		return nil, err
 	}
+	key := signIn{repository, anonymous && !mirrored}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.sessions[repository] == nil {
+	if s.sessions[key] == nil {
 		if len(s.sessions) >= maxSessions {
 			clear(s.sessions) // open blobs keep theirs
 		}
-		s.sessions[repository] = &session{at: at, named: named, turn: make(chan struct{}, 1)}
+		s.sessions[key] = &session{at: at, named: named, anonymous: key.anonymous, turn: make(chan struct{}, 1)}
 	}
-	return &Blob{session: s.sessions[repository], digest: blob, size: size, timeout: s.timeout}, nil
+	return &Blob{session: s.sessions[key], digest: blob, size: size, timeout: s.timeout}, nil
 }
 
 // session is the sign-in that a repository's blobs share.
 type session struct {
-	at    endpoint
-	named reference.Named
+	at        endpoint
+	named     reference.Named
+	anonymous bool
 
 	turn chan struct{} // a lock that can be given up on
 	repo *repository
@@ -75,7 +82,11 @@ func (s *session) connected(ctx context.Context, refused *repository) (*reposito
 	if s.repo != nil && s.repo != refused {
 		return s.repo, nil
 	}
-	repo, err := newRepository(ctx, s.at, s.named, nil)
+	var creds *Credentials
+	if s.anonymous {
+		creds = Anonymous
+	}
+	repo, err := newRepository(ctx, s.at, s.named, creds)
 	if err != nil {
 		return nil, err
 	}

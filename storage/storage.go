@@ -99,6 +99,8 @@ func (s Stored) Foreign() bool { return s.Source != Source{} }
 type Source struct {
 	Repository string `json:"repository"` // as in docker.io/library/ubuntu, whatever mirror serves it
 	Digest     string `json:"digest"`
+	// Anonymous says that it is read without the server's logins, as a team's is.
+	Anonymous bool `json:"anonymous,omitempty"`
 }
 
 // AttachArgs asks for what one VM needs.

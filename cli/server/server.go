@@ -58,7 +58,7 @@ func storageCommand() *cobra.Command {
 func streaming(cfg storage.Config) storage.Registries {
 	streamer := image.Registries{Mirrors: cfg.Mirrors}.Streamer(cfg.Repo.Timeout)
 	return func(source storage.Source, size int64) (func(context.Context, []byte, int64) error, error) {
-		blob, err := streamer.Blob(source.Repository, source.Digest, size)
+		blob, err := streamer.Blob(source.Repository, source.Digest, size, source.Anonymous)
 		return blob.Fetch, err
 	}
 }

@@ -59,7 +59,7 @@ func (l *Library) cleanDisk(ctx context.Context, snap *snapshot.Snapshot) (*snap
 func (l *Library) fileOf(ctx context.Context, stored storage.Layer) (image.LayerFile, error) {
 	file := image.LayerFile{Name: stored.Name, SHA256: stored.SHA256, Size: stored.Size, Repository: stored.Source.Repository}
 	if stored.Foreign() {
-		blob, err := l.Streamer.Blob(stored.Source.Repository, stored.Source.Digest, stored.Size)
+		blob, err := l.Streamer.Blob(stored.Source.Repository, stored.Source.Digest, stored.Size, stored.Source.Anonymous)
 		file.Fetch = blob.Fetch
 		return file, err
 	}

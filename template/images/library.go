@@ -113,9 +113,12 @@ func (w *workshop) For(name string) *Library {
 	}
 }
 
-// credentials are those to use for a request that gave these. The server's own logins are the operator's.
+// anonymous reports whether it must do without the server's own logins, which are the operator's.
+func (l *Library) anonymous() bool { return l.team != team.Operator }
+
+// credentials are those to use for a request that gave these.
 func (l *Library) credentials(given *image.Credentials) *image.Credentials {
-	if given == nil && l.team != team.Operator {
+	if given == nil && l.anonymous() {
 		return image.Anonymous
 	}
 	return given

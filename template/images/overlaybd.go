@@ -100,7 +100,7 @@ func (l *Library) probeAll(c *Conversion, repository string, parts []*part) erro
 			continue
 		}
 		group.Go(func() error {
-			blob, err := l.Streamer.Blob(repository, p.Digest, p.Size)
+			blob, err := l.Streamer.Blob(repository, p.Digest, p.Size, l.anonymous())
 			if err != nil {
 				return err
 			}
@@ -152,7 +152,7 @@ func (l *Library) layPart(ctx context.Context, below *snapshot.Snapshot, reposit
 		recipe, put = "stream "+repository+"@"+p.Digest, func() (storage.Stored, error) {
 			return storage.Stored{
 				Info:   repo.Info{SHA256: strings.TrimPrefix(p.Digest, "sha256:"), Size: p.Size},
-				Source: storage.Source{Repository: repository, Digest: p.Digest},
+				Source: storage.Source{Repository: repository, Digest: p.Digest, Anonymous: l.anonymous()},
 			}, nil
 		}
 	}

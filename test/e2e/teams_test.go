@@ -4,9 +4,7 @@ import (
 	"archive/tar"
 	"compress/gzip"
 	"errors"
-	"fmt"
-	"os"
-	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -113,8 +111,7 @@ func TestTeamsShareNoImageAndNoStep(t *testing.T) {
 	slow(t)
 	registry, logins := imagetest.StartPrivateRegistry(t, "reader", "s3cret"), t.TempDir()
 	name := registry.Push(t, "private", imagetest.Scratch().With(imagetest.File("note", "private"))).Ref
-	config := fmt.Sprintf(`{"auths":{%q:{"username":%q,"password":%q}}}`, registry.Host, registry.Username, registry.Password)
-	must(t, os.WriteFile(filepath.Join(logins, "config.json"), []byte(config), 0o600))
+	dockerLogin(t, logins, registry)
 	t.Setenv("DOCKER_CONFIG", logins)
 	s := newServer(t)
 	red, blue := s.newTeam("red"), s.newTeam("blue")
@@ -124,9 +121,26 @@ func TestTeamsShareNoImageAndNoStep(t *testing.T) {
 	login := object{"type": "registry", "username": registry.Username, "password": registry.Password}
 	pulled := red.convert(object{"image": name, "fromImageRegistry": login})
 	equal(t, []any{pulled.Error, pulled.reused()[0]}, []any{"", false})
-	equal(t, red.fromImage(name).run("cat /note"), "private")
+	b := red.fromImage(name)
+	equal(t, b.run("cat /note"), "private")
 	equal(t, len(blue.images("")), 0)
 	refused(t, blue.try("POST", "/sandboxes-cold", object{"image": name}), 403, "")
+
+	// Nor does a team push or stream with that login. It copies what only its own can read, and streams what anyone can.
+	export := "/snapshots/" + b.snapshot() + "/export"
+	private, public := registry.Host+"/disk", imagetest.StartRegistry(t).Host+"/disk"
+	refused(t, red.try("POST", export, object{"image": private}), 403, "")
+	red.call("POST", export, object{"image": private, "registry": login}, nil)
+	red.call("POST", export, object{"image": public}, nil)
+	streams := func(as *server, request object) bool {
+		stored := as.convert(request)
+		equal(t, stored.Error, "")
+		return slices.Contains(stored.streamed(), true)
+	}
+	equal(t, streams(s, object{"image": private}), true)
+	equal(t, streams(red, object{"image": private, "fromImageRegistry": login}), false)
+	equal(t, streams(red, object{"image": public}), true)
+	equal(t, red.fromImage(public).run("cat /note"), "private")
 
 	// A client chooses its files' hash, so two teams may give the same one to different files.
 	const step = "cat /proc/sys/kernel/random/uuid >stamp"
