@@ -10,7 +10,7 @@
 //   - Bytes are passed on as they arrive, through buffers of a fixed size.
 //   - A reply that is cut short, by the guest or by the server's death, ends in a reset.
 //   - A client's departure reaches the guest.
-//   - No request reaches a guest with envd's control header or the API key.
+//   - No request reaches a guest with envd's control header or an API key.
 //   - A request is sent twice only if it is a GET, HEAD or OPTIONS with no body, and only to the same VM.
 //   - A connection that is given to the fast path carries no further request.
 package proxy
