@@ -293,6 +293,8 @@ func testUnfinishedWrites(t *testing.T, node nodes) {
 		r := node("a")
 		_, err := r.Put(t.Context(), repo.Layers, "a", func(w io.Writer) error {
 			must(t, fsutil.Bytes(data)(w))
+			// SeaweedFS brings an aborted upload back for a part that was on its way.
+			testenv.Eventually(t, func() error { return repo.PartsArrived(t.Context(), r) })
 			must(t, discard(t.Context()))
 			return nil
 		})

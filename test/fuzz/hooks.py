@@ -178,6 +178,9 @@ def before_call(ctx: Any, case: Any, kwargs: dict[str, Any]) -> None:
     case.headers = {**(case.headers or {}), "X-API-Key": key}
     luck = zlib.crc32(repr((case.path_parameters, case.query, case.body)).encode()) >> 8
     case.body = confined(case.body)
+    once = case.headers.get("Idempotency-Key")
+    if isinstance(once, str) and 0 < len(once) < 200 and luck % 7:  # a repeat reaches no handler
+        case.headers["Idempotency-Key"] = f"{operation}{luck}{once}"
     spent = operation in HEAVY and successes[operation] >= BUDGET
     if spent or needs_boot(operation, case.body) and not BOOTS:
         return
