@@ -44,7 +44,7 @@ func TestControlRoutesReachTheMachine(t *testing.T) {
 	g.control(api.RouteClock, api.Clock{}).want(400, "unixNano")
 	g.control(api.RouteInit, "text").want(400, "request body")
 	g.control(api.RouteInit, api.Init{Clock: clock}).want(400, "entropy")
-	g.control(api.RouteInit, api.Init{Clock: clock, Entropy: entropy, EnvVars: map[string]string{"A=B": ""}}).want(400, "A=B")
+	g.control(api.RouteInit, api.Init{Clock: clock, Entropy: entropy, EnvVars: map[string]string{"A=B": ""}}).want(400, "A=…")
 	equal(t, g.machine.calls, []string{"root", "clock 5", "reseed seed", "clock 9", "sync", "settle", "reclaim 7"})
 }
 
