@@ -12,10 +12,9 @@ import (
 // others alive. No object's own version could warn a collector of a kind that it never lists.
 const layoutVersion = 1
 
-const (
-	meta       Kind = "meta"
-	layoutName      = "format"
-)
+const meta Kind = "meta"
+
+const layoutName = "format"
 
 // CheckFormat refuses a repository that a later release has taken over, and marks a new one.
 func (r *Repo) CheckFormat(ctx context.Context) error {

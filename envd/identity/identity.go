@@ -52,7 +52,7 @@ func NewStore(etc string) *Store {
 func CheckEnv(env map[string]string) error {
 	for name, value := range env {
 		if name == "" || strings.ContainsAny(name, "=\x00") || strings.Contains(value, "\x00") {
-			return wire.Errorf(connect.CodeInvalidArgument, "invalid environment variable %q", name)
+			return wire.Errorf(connect.CodeInvalidArgument, "invalid environment variable %q", api.ShownName(name))
 		}
 	}
 	return nil
