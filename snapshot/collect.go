@@ -87,6 +87,9 @@ func (s *Store) collect(ctx context.Context) (c Collection, err error) {
 		signal(s.pins.loose)
 	}()
 
+	if err := s.repo.CheckFormat(ctx); err != nil { // one that joins from now on sees the notice, and keeps its pins
+		return c, err
+	}
 	found, err := s.survey(ctx)
 	if err != nil {
 		return c, err
