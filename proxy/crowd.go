@@ -26,6 +26,7 @@ func (s *Server) makeRoomLocked() bool {
 	looked := 0
 	for c := range s.clients {
 		if c.state.CompareAndSwap(waiting, dropped) {
+			_ = c.tcp.SetLinger(-1) // its last reply may still be on its way
 			c.tcp.Close()
 			delete(s.clients, c)
 			return true
@@ -39,7 +40,7 @@ func (s *Server) makeRoomLocked() bool {
 
 // turnAway says why, if that takes no handshake. A new socket takes so little at once.
 func (s *Server) turnAway(c *client, plain bool) {
-	defer c.tcp.Close()
+	defer c.close()
 	if !plain {
 		return
 	}

@@ -3,6 +3,7 @@ package proxy
 import (
 	"bufio"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"os"
@@ -10,14 +11,16 @@ import (
 	"testing"
 	"time"
 
+	"github.com/valyala/fasthttp"
+
 	"agentenv/internal/testenv"
 )
 
 // crowdedPort returns a way to connect to a server with room for so many clients.
-func crowdedPort(t *testing.T, room int) func() caller {
+func crowdedPort(t *testing.T, room int, api fasthttp.RequestHandler) func() caller {
 	l, err := Listen("127.0.0.1:0")
 	must(t, err)
-	s := New(Config{API: digestAPI, MaxConnections: room})
+	s := New(Config{API: api, MaxConnections: room})
 	go s.Serve(l, nil)
 	t.Cleanup(func() { l.Close(); s.Close() })
 	return func() caller {
@@ -40,7 +43,7 @@ func (c caller) expectDropped() string {
 }
 
 func TestAFullPortDropsIdleClientsAndRefusesNewOnes(t *testing.T) {
-	connect := crowdedPort(t, 2)
+	connect := crowdedPort(t, 2, digestAPI)
 	busy := func() caller {
 		c := connect()
 		c.say(put + "Expect: 100-continue\r\nContent-Length: 2\r\n\r\n")
@@ -50,7 +53,7 @@ func TestAFullPortDropsIdleClientsAndRefusesNewOnes(t *testing.T) {
 	silent, halfway := connect(), connect()
 	halfway.say(put)
 	first, second := busy(), busy()
-	silent.expectDropped()
+	silent.hearEnd() // a reset would discard a reply that it had yet to read
 	halfway.expectDropped()
 	connect().expect(503, "2 connections in use, which is its limit", true)
 	for _, c := range []caller{first, second} {
@@ -67,11 +70,25 @@ func TestAFullPortDropsIdleClientsAndRefusesNewOnes(t *testing.T) {
 	})
 }
 
+func TestAnUploadIsNotBlamedForTheServersDelay(t *testing.T) {
+	request := requestTimeout
+	t.Cleanup(func() { requestTimeout = request })
+	requestTimeout = 300 * time.Millisecond
+	c := crowdedPort(t, 0, func(ctx *fasthttp.RequestCtx) {
+		_, err := io.CopyN(io.Discard, ctx.RequestBodyStream(), 1)
+		time.Sleep(2 * requestTimeout)
+		n, restErr := io.Copy(io.Discard, ctx.RequestBodyStream())
+		fmt.Fprint(ctx, n, " more, ", errors.Join(err, restErr))
+	})()
+	c.say(put+"Content-Length: 50001\r\n\r\n%s", strings.Repeat("x", 50001))
+	c.expect(200, "50000 more, <nil>", false)
+}
+
 func TestSlowClientsAreDropped(t *testing.T) {
 	idle, request := idleTimeout, requestTimeout
 	t.Cleanup(func() { idleTimeout, requestTimeout = idle, request })
 	idleTimeout, requestTimeout = time.Second, time.Second
-	connect := crowdedPort(t, 0)
+	connect := crowdedPort(t, 0, digestAPI)
 	silent, trickling := connect(), map[string]caller{}
 	for start, want := range map[string]string{
 		"GET / HTTP/1.1\r\nHost: a\r\nPadding: ":                        "headers took over 1s",

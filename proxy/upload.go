@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"time"
 
 	"github.com/valyala/fasthttp"
 )
@@ -33,9 +34,10 @@ func (s *Server) serveUpload(c *client) bool {
 // upload is a request's body, of any size. It ends in io.EOF only if it is whole.
 type upload struct {
 	*client
-	left    int64 // of the body, or of its current chunk
-	chunked bool  // whether more chunks follow
-	owed    int   // of the current stride
+	left    int64         // of the body, or of its current chunk
+	chunked bool          // whether more chunks follow
+	owed    int           // of the current stride
+	waited  time.Duration // for it, which leaves out the API's own delays
 	begun   bool
 	err     error
 }
@@ -45,10 +47,12 @@ func (u *upload) ended() bool { return u.left == 0 && !u.chunked }
 func (u *upload) Read(p []byte) (n int, err error) {
 	if u.err == nil && !u.ended() {
 		if u.owed <= 0 {
-			u.owed = uploadStride
-			u.within(requestTimeout)
+			u.owed, u.waited = uploadStride, 0
 		}
+		began := time.Now()
+		u.within(max(requestTimeout-u.waited, time.Nanosecond))
 		n, err = u.read(p)
+		u.waited += time.Since(began)
 		if u.owed -= n; errors.Is(err, io.EOF) {
 			err = io.ErrUnexpectedEOF
 		} else if errors.Is(err, os.ErrDeadlineExceeded) {
