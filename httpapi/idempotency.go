@@ -47,8 +47,8 @@ func (s *server) idempotent(h handler) handler {
 		}
 		c.SetUserValue(requestKey{}, request)
 		serve(h)(c)
-		// The server's own failure, or a full quota, changed nothing, and a retry may fare better.
-		if status := c.Response.StatusCode(); status < fasthttp.StatusInternalServerError && status != fasthttp.StatusTooManyRequests {
+		// A failure of the server or a registry, or a full quota, changed nothing, and a retry may fare better.
+		if status := c.Response.StatusCode(); status < fasthttp.StatusInternalServerError && status != fasthttp.StatusTooManyRequests && status != fasthttp.StatusFailedDependency {
 			s.replies.keep(key, status, bytes.Clone(c.Response.Body()))
 		}
 		return nil

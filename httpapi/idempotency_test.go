@@ -9,6 +9,7 @@ import (
 
 	"github.com/valyala/fasthttp"
 
+	"agentenv/image"
 	"agentenv/sandbox"
 	"agentenv/team"
 )
@@ -65,10 +66,12 @@ func TestARepeatDuringTheFirstIsRefused(t *testing.T) {
 	k.want(201, "[1]", "a", "/x", "")
 }
 
-func TestOnlyTheServersFailureOrAQuotaFreesAKey(t *testing.T) {
+func TestOnlyAFailureThatMayPassFreesAKey(t *testing.T) {
 	k := newKeyedCalls(t)
 	k.during = func() error { return sandbox.ErrClosed }
 	k.want(503, "shutting down", "a", "/x", "")
+	k.during = func() error { return image.ErrRegistry }
+	k.want(424, "registry", "a", "/x", "")
 	k.during = func() error { return team.ErrQuota }
 	k.want(429, "over quota", "a", "/x", "")
 	k.during = func() error { return sandbox.ErrPaused }

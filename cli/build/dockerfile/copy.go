@@ -51,12 +51,13 @@ func (s *stage) add(c *instructions.AddCommand) error {
 }
 
 func (s *stage) transfer(c instructions.SourcesAndDest, chown, chmod string) (t transfer, err error) {
-	for _, source := range c.SourcePaths {
-		if source, err = s.vars.resolve(source); err != nil {
+	for _, written := range c.SourcePaths {
+		source, err := s.vars.resolve(written)
+		if err != nil {
 			return t, err
 		}
 		if remote.MatchString(source) {
-			return t, fmt.Errorf("a source that is a URL is not supported: fetch %s with RUN", source)
+			return t, fmt.Errorf("a source that is a URL is not supported: fetch %s with RUN", written) // an argument's value may be a secret
 		}
 		t.Sources = append(t.Sources, source)
 	}

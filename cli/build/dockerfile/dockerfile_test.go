@@ -244,6 +244,7 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		"FROM a\nCOPY $SRC /":                               "Dockerfile:2: $SRC depends on the base image",
 		"FROM a\nCOPY <<E /x\n$PATH\nE":                     "Dockerfile:2: $PATH depends on the base image",
 		"FROM a\nCOPY --chmod=999 a.txt /":                  "Dockerfile:2: --chmod=999 is not an octal mode",
+		"FROM a\nARG T=s\nADD https://u:$T@h/x /":           "Dockerfile:3: a source that is a URL is not supported: fetch https://u:$T@h/x with RUN",
 		"FROM a\nADD https://127.0.0.1/x /":                 "Dockerfile:2: a source that is a URL is not supported",
 		"FROM a\nRUN --mount=type=secret,id=a x":            "Dockerfile:2: RUN --mount=type=secret is not supported",
 		"FROM a\nRUN --mount=target=/src x":                 "Dockerfile:2: RUN --mount=type=bind is not supported",
