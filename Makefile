@@ -3,6 +3,7 @@
 # make test       lint, then test every feature once
 # make test-full  the same, with the slow cases
 # make soak       thousands of random operations, with crashes, against a model
+# make race       the unit and end-to-end tests, and their servers, under the race detector
 # make lab        only the tests that need KVM and ublk
 #
 # ARGS are the server's settings: make run ARGS='--listen 0.0.0.0:8000'
@@ -23,7 +24,7 @@ FORMAT := pkgname
 GUEST_TESTS := ./vmm ./test/e2e
 LAB_TESTS := ./ublk/... ./ebpf ./ebpf/steer ./internal/cgroup $(GUEST_TESTS)
 
-.PHONY: build run test test-full lab soak lint unit e2e test-setup
+.PHONY: build run test test-full lab soak race lint unit e2e test-setup
 .NOTPARALLEL:
 
 build:
@@ -85,6 +86,14 @@ endif
 
 lab: test-setup
 	$(TEST) -p 1 -exec '$(SUDO) $(CURDIR)/bin/lab -timeout 90m' $(LAB_TESTS)
+
+# The guest's program stays static. Servers write their reports to files, since tests kill them.
+RACES := $(CACHE)/races
+race: test-setup
+	$(SUDO) rm -rf $(RACES) && mkdir $(RACES)
+	CGO_ENABLED=1 go build -race -o bin/ ./cmd/aenv
+	GORACE=log_path=$(RACES)/report $(MAKE) --no-print-directory -k -o test-setup unit e2e TEST='CGO_ENABLED=1 $(TEST) -race'; \
+	status=$$?; $(MAKE) --no-print-directory build; ! $(SUDO) grep -r '' $(RACES) && exit $$status
 
 SEED := 1
 SOAK = AENV_GUEST_DIR=$(CACHE)/guest go test -count=1 -timeout 6h -v -run '^TestModel$$' ./test/e2e
