@@ -73,11 +73,11 @@ func Open(pins string) (_ *Steerer, err error) {
 		return nil, fmt.Errorf("pin the eBPF programs: %w", err)
 	}
 	s.teardown.Push(s.detachIfIdle)
-	s.flows.lull = time.AfterFunc(linkLinger, func() { _ = s.detachIfIdle() }) // what stays attached only passes packets on
-	s.teardown.Do(func() { s.flows.lull.Stop() })
 	if err := s.mapTable(); err != nil {
 		return nil, fmt.Errorf("map the table of streams: %w", err)
 	}
+	s.flows.lull = time.AfterFunc(linkLinger, func() { _ = s.detachIfIdle() }) // what stays attached only passes packets on
+	s.teardown.Do(func() { s.flows.lull.Stop() })
 	endings, err := ringbuf.NewReader(s.objects.AenvEndings)
 	if err != nil {
 		return nil, err
