@@ -104,7 +104,8 @@ func TestAnUnreadableObjectChangesNoKey(t *testing.T) {
 		dir := t.TempDir()
 		r := open(t, dir)
 		_, secret, err := r.CreateKey(t.Context(), "red", "")
-		must(t, errors.Join(err, os.Remove(stored(dir)), os.WriteFile(stored(dir), data, 0o600)))
+		next := filepath.Join(t.TempDir(), "next") // the registry may read at any moment, and no object means no keys
+		must(t, errors.Join(err, os.WriteFile(next, data, 0o600), os.Rename(next, stored(dir))))
 		_, openErr := tryOpen(t, dir)
 		_, _, createErr := r.CreateKey(t.Context(), "blue", "")
 		for _, err := range []error{openErr, createErr, r.Reload(t.Context())} {
