@@ -2,7 +2,7 @@
 # Installs, under .cache/, what building and testing need and this machine lacks.
 #
 #   tools.sh go      the Go toolchain
-#   tools.sh test    the SDKs, their runtimes, the linters, Schemathesis, a registry and an S3 store
+#   tools.sh test    the SDKs, their runtimes, the linters, Schemathesis, a registry, an S3 store and etcd
 #   tools.sh slow    what only the slow tests need
 #   tools.sh peers   nginx and HAProxy, for `aenv bench network`; slow includes them
 #   tools.sh lab     what the lab needs beyond `aenv setup`
@@ -154,6 +154,12 @@ install_registry() {
   ln -sf "$cache/docker-registry/usr/bin/docker-registry" "$cache/bin/"
 }
 
+install_etcd() {
+  if has etcd; then return; fi
+  unpack "$cache/etcd" etcd-server
+  ln -sf "$cache/etcd/usr/bin/etcd" "$cache/bin/"
+}
+
 # install_peer NAME provides a proxy that `aenv bench network` measures, with the libraries that this machine lacks.
 install_peer() {
   if has "$1"; then return; fi
@@ -216,6 +222,8 @@ test)
   install_checkers
   install_registry
   install_seaweedfs
+  install_etcd
+  has nft || apt_install nftables
   ;;
 slow)
   install_harbor

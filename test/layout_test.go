@@ -14,6 +14,7 @@ var tiers = [][]string{
 	{"test", "cmd"},
 	{"cli"},
 	{"host", "bench"},
+	{"cluster"},
 	{"httpapi", "proxy"},
 	{"template"},
 	{"sandbox"},

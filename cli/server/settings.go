@@ -54,6 +54,7 @@ type settings struct {
 	egress                 egressSettings
 	proxy                  proxySettings
 	limits                 limitSettings
+	cluster                clusterSettings
 
 	resolvers []netip.AddrPort // dns, parsed
 }
@@ -89,6 +90,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	s.egress.define(f)
 	s.proxy.define(f)
 	s.limits.define(f)
+	s.cluster.define(f)
 	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
 }
 
@@ -191,7 +193,7 @@ func (s *settings) check() error {
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
 	}
-	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check()); err != nil {
+	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check()); err != nil {
 		return err
 	}
 	switch {
