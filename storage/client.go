@@ -108,6 +108,13 @@ func (c *Client) CacheStats() (stats cache.Stats, err error) {
 	return stats, err
 }
 
+// CachedBytes gives how much of each layer is in the cache, decoded, and leaves out those of
+// which nothing is. It costs a hash and a lookup for each name.
+func (c *Client) CachedBytes(layers []string) (cached map[string]int64, err error) {
+	err = c.call("CachedBytes", layers, &cached)
+	return cached, err
+}
+
 // Attachment is one VM's disk, tools drive, memory and directory.
 type Attachment struct {
 	Paths

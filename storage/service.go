@@ -133,6 +133,11 @@ func (s *service) CacheStats(_ Empty, reply *cache.Stats) error {
 	return nil
 }
 
+func (s *service) CachedBytes(names []string, reply *map[string]int64) error {
+	*reply = s.layers.packed.cache.Kept(names)
+	return nil
+}
+
 // Exit's reply may be lost to the exit.
 func (s *service) Exit(_ Empty, _ *Empty) error {
 	s.stop()

@@ -183,9 +183,19 @@ func (c *Cache) Evict(name string) {
 }
 
 // Has reports whether anything is kept under a name.
-func (c *Cache) Has(name string) bool {
-	s := c.intact()
-	return s != nil && s.has(hashOf(name))
+func (c *Cache) Has(name string) bool { return c.Kept([]string{name})[name] > 0 }
+
+// Kept gives the bytes of the slots that each name has, and leaves out those with none.
+func (c *Cache) Kept(names []string) map[string]int64 {
+	kept := map[string]int64{}
+	if s := c.intact(); s != nil {
+		for _, name := range names {
+			if n := s.count(hashOf(name)); n > 0 {
+				kept[name] = int64(n) * chunkSize
+			}
+		}
+	}
+	return kept
 }
 
 // Stats may be called at any time.

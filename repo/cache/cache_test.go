@@ -24,6 +24,10 @@ func TestWhatIsPackedNeedsNoFetch(t *testing.T) {
 	r := serving("a", file.Bytes())
 	r.want, r.Seal = want, seal
 	wantRequests(t, c, 0, "reading it", func() { open(t, c, r).scan(t, 100_000) })
+	// It has 97 chunks of data, and one of index.
+	if kept := c.Kept([]string{"a", "b"}); len(kept) != 1 || kept["a"] != 98*chunkSize {
+		t.Errorf("the cache says that it keeps %v", kept)
+	}
 
 	if c.Evict("a"); c.Has("a") || c.Stats().Used > 64<<10 {
 		t.Errorf("%d bytes are left after its eviction", c.Stats().Used)

@@ -96,10 +96,11 @@ func (t *table) find(k key) (ref, entry, bool) {
 	return t.refTo(slot), t.entries[slot], true
 }
 
-func (t *table) has(name uint64) bool {
+// count is how many slots a name has.
+func (t *table) count(name uint64) int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.names[name] != nil
+	return len(t.names[name])
 }
 
 // stateOf returns the state of r's slot, if that still holds r's chunk.
