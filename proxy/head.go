@@ -36,7 +36,7 @@ func guestHead(head []byte, h *fasthttp.RequestHeader, mask string) []byte {
 	for line := range bytes.Lines(h.Header()) {
 		name, value, _ := bytes.Cut(line, []byte(":"))
 		is := func(header string) bool { return isHeader(name, header) }
-		private := is(api.ControlHeader) || is(headerTrafficToken) || is(headerAPIKey) && team.IsSecret(bytes.TrimSpace(value))
+		private := is(api.ControlHeader) || is(headerTrafficToken) || is(headerHops) || is(headerAPIKey) && team.IsSecret(bytes.TrimSpace(value))
 		if !private && (mask == "" || !is(headerOriginalHost)) {
 			head = append(head, line...)
 		}

@@ -29,14 +29,15 @@ var readers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, buffer
 // exchange is one request to a guest and its reply.
 type exchange struct {
 	*client
-	server  *Server
-	to      destination
-	guest   *guest
-	replies *bufio.Reader
-	toGuest tolerant
-	sent    chan error // gives the end of the request's body; nil once that has gone well
-	watch   watch
-	gate    gate
+	server   *Server
+	to       destination
+	guest    *guest
+	replies  *bufio.Reader
+	toGuest  tolerant
+	sent     chan error // gives the end of the request's body; nil once that has gone well
+	watch    watch
+	gate     gate
+	answered func() // ends the watch on a node
 }
 
 // outcome is what an exchange leaves the client's connection fit for.
@@ -56,7 +57,11 @@ func (s *Server) serveGuest(c *client, to destination) bool {
 			return c.decline(refused)
 		}
 	}
-	c.requestHead = guestHead(c.requestHead[:0], head, guest.mask)
+	if guest.node != nil {
+		c.requestHead = nodeHead(c.requestHead[:0], head)
+	} else {
+		c.requestHead = guestHead(c.requestHead[:0], head, guest.mask)
+	}
 	for {
 		*x = exchange{client: c, server: s, to: to, guest: guest, toGuest: tolerant{w: c.wires.toGuest.to(guest.socket), skip: written}}
 		switch x.run() {
@@ -79,6 +84,8 @@ func (s *Server) serveGuest(c *client, to destination) bool {
 func (x *exchange) run() (result outcome) {
 	x.replies = readers.Get().(*bufio.Reader)
 	x.replies.Reset(x.wires.fromGuest.to(x.guest.socket))
+	x.answered = x.guest.watchNode()
+	defer x.answered()
 	x.sendRequest()
 	reusable := false
 	if _, err := x.replies.Peek(1); err == nil {
@@ -172,6 +179,7 @@ func (x *exchange) relayReply() (_ outcome, reusable bool) {
 		x.explain(err)
 		return closing, false
 	}
+	x.answered()
 	if head.StatusCode() == fasthttp.StatusSwitchingProtocols {
 		if x.sendHead(x.replyHead) && asked.ConnectionUpgrade() && x.finishRequest() == nil {
 			x.tunnel()
@@ -188,7 +196,7 @@ func (x *exchange) relayReply() (_ outcome, reusable bool) {
 	if length < 0 || length > x.replies.Buffered() {
 		x.watchNow()
 	}
-	if x.to.port == api.Port && length == chunked {
+	if x.to.port == api.Port && length == chunked && x.guest.node == nil {
 		x.guest.acknowledgePromptly()
 	}
 	if x.brief++; !x.guest.reused || x.sent != nil || length != x.replies.Buffered() || len(x.replyHead)+length > maxBrief {
@@ -205,7 +213,7 @@ func (x *exchange) relayReply() (_ outcome, reusable bool) {
 	if x.finishRequest() != nil || last {
 		return closing, false
 	}
-	return nextRequest, x.toGuest.err == nil && x.replies.Buffered() == 0 && !mayTrail(x.to, head, length)
+	return nextRequest, x.toGuest.err == nil && x.replies.Buffered() == 0 && (x.guest.node != nil || !mayTrail(x.to, head, length))
 }
 
 // mayTrail is true where a makeshift server sends a body though none belongs, which the next request would get.

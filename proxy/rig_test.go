@@ -38,6 +38,7 @@ type path struct {
 	fastPath, steered bool
 	remote            bool // from another machine, whose link checks sums and loses packets
 	tls               bool
+	relayed           bool // by another server, which has no sandbox
 	mtu               int
 }
 
@@ -47,6 +48,7 @@ var (
 	remotePath   = path{name: "fast, remote", fastPath: true, steered: true, remote: true}
 	narrowPath   = path{name: "narrow link", fastPath: true, remote: true, mtu: 1280}
 	tlsPath      = path{name: "TLS", fastPath: true, tls: true}
+	relayedPath  = path{name: "relayed", relayed: true}
 )
 
 func onPaths(t *testing.T, test func(*rig), paths ...path) {
@@ -58,12 +60,13 @@ func onPaths(t *testing.T, test func(*rig), paths ...path) {
 // rig is a proxy before a private sandbox, whose port 80 the test answers.
 type rig struct {
 	*testing.T
-	path    path
-	server  *Server
-	node    *standin.Node
-	sandbox *standin.Sandbox
-	port    *net.TCPListener
-	dial    func() (net.Conn, error)
+	path     path
+	server   *Server
+	node     *standin.Node
+	sandbox  *standin.Sandbox
+	port     *net.TCPListener
+	upstream *oneNode // the server that has the sandbox, if that is another
+	dial     func() (net.Conn, error)
 }
 
 func closeLater(t *testing.T, c interface{ Close() error }) {
@@ -99,6 +102,12 @@ func newRig(t *testing.T, p path) *rig {
 	var config *tls.Config
 	if p.tls {
 		config, _ = configs(t)
+	}
+	if p.relayed {
+		node := New(cfg)
+		t.Cleanup(node.Close)
+		r.upstream = clusterPort(t, node)
+		cfg = Config{Nodes: r.upstream, API: digestAPI}
 	}
 	r.server = New(cfg)
 	go r.server.Serve(l, config)

@@ -61,8 +61,8 @@ func splitHost(host []byte) (id, port []byte, ok bool) {
 func (s *Server) route(h *fasthttp.RequestHeader, last string) (destination, *refusal) {
 	to, refused := routeByName(h, last)
 	if to.sandboxID == "" && refused == nil && !isPreflight(h) {
-		if url, ok := parseSignedURL(h); ok {
-			return s.findSigner(url)
+		if _, ok := parseSignedURL(h.Method(), h.RequestURI()); ok {
+			return s.routeBySignature(h)
 		}
 	}
 	return to, refused
@@ -93,49 +93,8 @@ func routeByName(h *fasthttp.RequestHeader, last string) (destination, *refusal)
 	return destination{last, uint16(number)}, nil
 }
 
-// signedURL is a request for /files that carries its own authority.
-type signedURL struct{ path, op, user, expiry, signature string }
-
-func parseSignedURL(h *fasthttp.RequestHeader) (signedURL, bool) {
-	query, ok := bytes.CutPrefix(h.RequestURI(), []byte("/files?"))
-	if !ok {
-		return signedURL{}, false
-	}
-	var args fasthttp.Args
-	args.ParseBytes(query)
-	get := func(name string) string { return string(args.Peek(name)) }
-	url := signedURL{get("path"), "read", get("username"), get("signature_expiration"), get("signature")}
-	if h.IsPost() {
-		url.op = "write"
-	}
-	return url, url.signature != ""
-}
-
-func (u signedURL) signedWith(token string) bool {
-	return same([]byte(u.signature), api.Signature(u.path, u.op, u.user, token, u.expiry))
-}
-
-func (u signedURL) expired() bool {
-	at, err := strconv.ParseInt(u.expiry, 10, 64)
-	return u.expiry != "" && (err != nil || time.Now().Unix() > at)
-}
-
 func same(given []byte, secret string) bool {
 	return subtle.ConstantTimeCompare(given, []byte(secret)) == 1
-}
-
-// findSigner tries every sandbox's token, since the URL names no sandbox.
-func (s *Server) findSigner(url signedURL) (destination, *refusal) {
-	if s.searches.Tokens() < 1 {
-		return destination{}, refuse(fasthttp.StatusTooManyRequests, "too many signed URLs that no sandbox signed; try again in a second")
-	}
-	for _, info := range s.sandboxes.List() {
-		if url.signedWith(info.AccessToken) {
-			return destination{info.ID, api.Port}, nil
-		}
-	}
-	s.searches.Allow()
-	return destination{}, refuse(fasthttp.StatusUnauthorized, "invalid signature")
 }
 
 // mayEnter leaves envd's port to envd's own check.
@@ -148,15 +107,18 @@ func mayWake(h *fasthttp.RequestHeader, to destination, info sandbox.Info) bool 
 	if to.port != api.Port || same(h.Peek(headerAccessToken), info.AccessToken) {
 		return true
 	}
-	url, ok := parseSignedURL(h)
+	url, ok := parseSignedURL(h.Method(), h.RequestURI())
 	return ok && url.signedWith(info.AccessToken) && !url.expired()
 }
 
 // connect checks the request's right to its destination, and dials it as g.
 func (s *Server) connect(g *guest, h *fasthttp.RequestHeader, to destination) *refusal {
+	if s.sandboxes == nil {
+		return s.lookElsewhere(g, h, to, sandbox.ErrNotFound)
+	}
 	info, err := s.sandboxes.Get(to.sandboxID)
 	if err != nil {
-		return to.absent(err)
+		return s.lookElsewhere(g, h, to, err)
 	}
 	if !mayEnter(h, to, &info) {
 		return to.refuse(fasthttp.StatusForbidden, "The sandbox is private, and the "+headerTrafficToken+" header is missing or wrong")
@@ -187,14 +149,15 @@ func (s *Server) connect(g *guest, h *fasthttp.RequestHeader, to destination) *r
 			return to.badPort(portNotOpen)
 		}
 	}
-	return to.absent(err)
+	return s.lookElsewhere(g, h, to, err)
 }
 
-// guest is a connection to a guest's port, for one request.
+// guest is a connection to a guest's port, or to the node that has the guest, for one request.
 type guest struct {
 	socket // conn, or TLS over it
 	conn   *machine.Conn
-	reused bool // conn has carried a request before
+	reused bool     // conn has carried a request before
+	node   NodeConn // in place of conn
 
 	vm          *machine.Machine
 	tryLoopback bool
@@ -229,6 +192,10 @@ func maskFor(to destination, options *sandbox.Options) string {
 
 // recycle gives up the connection between two requests.
 func (g *guest) recycle() {
+	if g.node != nil {
+		g.node.Recycle()
+		return
+	}
 	if plain(g.socket) == nil { // the next request would begin a handshake
 		_ = g.SetLinger(0) // it fails only if it is closed already
 		g.Close()
@@ -238,7 +205,7 @@ func (g *guest) recycle() {
 }
 
 func (to destination) badPort(message string) *refusal {
-	return &refusal{fasthttp.StatusBadGateway, message, to.sandboxID, to.port}
+	return &refusal{Code: fasthttp.StatusBadGateway, Message: message, SandboxID: to.sandboxID, Port: to.port}
 }
 
 func (to destination) refuse(code int, message string) *refusal {

@@ -1,6 +1,6 @@
 // Package proxy is the server's one port. It sends each HTTP/1.1 request to the
 // guest port that it names, and gives the rest to the API. Either side may
-// speak TLS.
+// speak TLS. In a cluster, a request for a guest that is elsewhere goes to its node.
 //
 // It reads connections itself, with fasthttp's parsers, because one connection
 // carries both kinds of request and fasthttp's server can neither stream both
@@ -11,6 +11,7 @@
 //   - A reply that is cut short, by the guest or by the server's death, ends in a reset.
 //   - A client's departure reaches the guest.
 //   - No request reaches a guest with envd's control header or an API key.
+//   - No request reaches another node with a header of the cluster's that a client wrote.
 //   - A request is sent twice only if it is a GET, HEAD or OPTIONS with no body, and only to the same VM.
 //   - A connection that is given to the fast path carries no further request.
 package proxy
@@ -65,7 +66,13 @@ type Sandboxes interface {
 
 // Config configures a Server.
 type Config struct {
+	// Sandboxes is nil for a gateway, which has none of its own.
 	Sandboxes Sandboxes
+	// Nodes, if set, is asked for each sandbox that is not among those.
+	Nodes Nodes
+	// FindSigner stands in for a search of Sandboxes for the one that signed a URL. An
+	// error is sandbox.ErrNotFound, ErrTooManySearches, or as for Nodes.
+	FindSigner func(method, uri string) (sandboxID string, err error)
 	// API is given the requests that name no sandbox.
 	API fasthttp.RequestHandler
 	// FastPath, if set, takes over long and large streams.
@@ -76,13 +83,15 @@ type Config struct {
 
 // Server serves the port. It is a prometheus.Collector.
 type Server struct {
-	sandboxes Sandboxes
-	api       fasthttp.RequestHandler
-	fastPath  *steer.Steerer
-	searches  *rate.Limiter // failed searches for a signed URL's sandbox
-	counts    counts
-	lanes     lanes
-	capacity  int
+	sandboxes  Sandboxes
+	nodes      Nodes
+	findSigner func(method, uri string) (string, error)
+	api        fasthttp.RequestHandler
+	fastPath   *steer.Steerer
+	searches   *rate.Limiter // failed searches for a signed URL's sandbox
+	counts     counts
+	lanes      lanes
+	capacity   int
 
 	life     context.Context // ends with Close
 	end      context.CancelFunc
@@ -95,8 +104,11 @@ type Server struct {
 // New returns a server that has yet to Serve.
 func New(cfg Config) *Server {
 	s := &Server{
-		sandboxes: cfg.Sandboxes, api: cfg.API, fastPath: cfg.FastPath,
+		sandboxes: cfg.Sandboxes, nodes: cfg.Nodes, findSigner: cfg.FindSigner, api: cfg.API, fastPath: cfg.FastPath,
 		searches: rate.NewLimiter(20, 100), clients: map[*client]struct{}{}, capacity: cfg.MaxConnections,
+	}
+	if s.findSigner == nil {
+		s.findSigner = s.searchHere
 	}
 	s.life, s.end = context.WithCancel(context.Background())
 	return s
@@ -347,6 +359,7 @@ func (c *client) send() bool {
 type refusal struct {
 	Code      int    `json:"code"`
 	Message   string `json:"message"`
+	ErrorCode string `json:"error_code,omitempty"`
 	SandboxID string `json:"sandboxId,omitempty"`
 	Port      uint16 `json:"port,omitempty"`
 }

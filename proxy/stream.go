@@ -31,7 +31,9 @@ func (x *exchange) relayStream(limit int64, bothWays bool) {
 	defer x.server.counts.streams.Add(-1)
 	life, end := context.WithCancel(x.server.life)
 	defer end()
-	x.guest.conn.OnStop(end)
+	if x.guest.node == nil {
+		x.guest.conn.OnStop(end)
+	}
 	_ = x.guest.SetLinger(0) // until finish; a pump reports a closed connection
 
 	relayed := s.startRelay(limit)
@@ -127,7 +129,7 @@ func (s *stream) pump(to, from socket, early []byte, limit int64) {
 func (s *stream) isClosed(end socket) bool {
 	conn := s.tcp
 	if end != s.conn {
-		conn = s.guest.conn.TCPConn
+		conn = s.guest.tcp()
 	}
 	info, err := tcpInfo(conn)
 	return err != nil || info.State == unix.BPF_TCP_CLOSE
@@ -169,7 +171,7 @@ func (s *stream) finish(life context.Context) {
 			broken = true
 		}
 	}
-	for _, conn := range []*net.TCPConn{s.tcp, s.guest.conn.TCPConn} {
+	for _, conn := range []*net.TCPConn{s.tcp, s.guest.tcp()} {
 		if unread, _ := queued(conn, unix.SIOCINQ); broken || unread > 0 || conn == s.tcp && !s.bothWays {
 			_ = awaitDelivery(life, conn) // the close comes either way
 		}

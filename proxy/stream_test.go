@@ -39,7 +39,7 @@ func TestTunnelKeepsEveryByte(t *testing.T) {
 		if toGuests, toClients := r.steered(); toGuests+toClients > 0 != r.path.steered {
 			r.Fatalf("the fast path carried %d and %d bytes", toGuests, toClients)
 		}
-	}, ordinaryPath, fastPath, remotePath, narrowPath, tlsPath)
+	}, ordinaryPath, fastPath, remotePath, narrowPath, tlsPath, relayedPath)
 }
 
 func TestTunnelHalfCloses(t *testing.T) {
@@ -63,7 +63,7 @@ func TestTunnelHalfCloses(t *testing.T) {
 		if toGuests, toClients := r.steered(); r.path.steered && (toGuests != each || toClients != each) {
 			r.Fatalf("the fast path counted %d and %d bytes, not %d", toGuests, toClients, each)
 		}
-	}, ordinaryPath, fastPath, remotePath, tlsPath)
+	}, ordinaryPath, fastPath, remotePath, tlsPath, relayedPath)
 }
 
 func TestEndSentWithTheUpgradeFollowsItsBytes(t *testing.T) {
@@ -85,7 +85,7 @@ func TestEndSentWithTheUpgradeFollowsItsBytes(t *testing.T) {
 		client.expect(101, "", false)
 		client.hear("bye")
 		client.hearEnd()
-	}, fastPath, tlsPath)
+	}, fastPath, tlsPath, relayedPath)
 }
 
 // fill writes seeded content until the writer is held back, and returns how much that took.
@@ -139,7 +139,7 @@ func TestLargeReplies(t *testing.T) {
 		if _, toClients := r.steered(); r.path.steered && toClients != 2*size {
 			r.Fatalf("the fast path carried %d bytes of %d", toClients, 2*size)
 		}
-	}, ordinaryPath, fastPath, remotePath, narrowPath, tlsPath)
+	}, ordinaryPath, fastPath, remotePath, narrowPath, tlsPath, relayedPath)
 }
 
 func TestReplyCutShortIsNotWhole(t *testing.T) {
@@ -155,7 +155,7 @@ func TestReplyCutShortIsNotWhole(t *testing.T) {
 			}
 			r.settle(0)
 		}
-	}, ordinaryPath, fastPath)
+	}, ordinaryPath, fastPath, relayedPath)
 }
 
 const eventStream = "Content-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n"
@@ -175,7 +175,7 @@ func TestEventsArriveOneByOne(t *testing.T) {
 		guest.hearEnd()
 		must(r, guest.Close())
 		r.settle(0)
-	}, ordinaryPath, fastPath, tlsPath)
+	}, ordinaryPath, fastPath, tlsPath, relayedPath)
 }
 
 // Such a request would have passed no token check, and might be meant for another sandbox or bear the API key.
@@ -256,7 +256,7 @@ func TestClientsResetReachesTheGuest(t *testing.T) {
 			r.Fatalf("the guest's stream ended in %v", err)
 		}
 		r.settle(0)
-	}, ordinaryPath, fastPath)
+	}, ordinaryPath, fastPath, relayedPath)
 }
 
 // The kernel closes a dead server's sockets, with nothing done first.
@@ -383,7 +383,7 @@ func TestBodiesStreamBothWaysAtOnce(t *testing.T) {
 		must(r, errors.Join(receiveAll(reply.Body, 1, size), all.Wait()))
 		client.say("GET / HTTP/1.1\r\nHost: api\r\n\r\n")
 		client.expect(200, "not streamed", false)
-	}, fastPath, tlsPath)
+	}, fastPath, tlsPath, relayedPath)
 }
 
 // A fast body is passed on in batches, but a sender may await an answer at any point of it.
@@ -442,5 +442,5 @@ func TestClientMayFinishSendingFirst(t *testing.T) {
 		guest.say("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\ndone")
 		client.expect(200, "done", false)
 		client.hearEnd()
-	}, ordinaryPath, tlsPath)
+	}, ordinaryPath, tlsPath, relayedPath)
 }

@@ -82,7 +82,7 @@ func (x *exchange) watchAfter(send func() error) {
 		}
 		defer x.watch.running.Done()
 		x.watch.left = true
-		x.guest.Close()
+		x.guest.abandon()
 	}()
 }
 
@@ -124,7 +124,7 @@ func (x *exchange) watchClient() {
 	}
 	if !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, errSteered) {
 		w.left = true
-		x.guest.Close()
+		x.guest.abandon()
 	}
 }
 
