@@ -16,7 +16,7 @@ import (
 const aboutSettings = "Each setting is also a variable (--base-cpus is AENV_BASE_CPUS) and a key of\n" +
 	"the configuration file (base_cpus). A flag beats a variable, which beats the file."
 
-// Commands returns the commands. Each takes every setting.
+// Commands returns the commands. Each of a host's takes every setting.
 func Commands() (commands []*cobra.Command) {
 	for _, build := range []func(*settings) *cobra.Command{serveCommand, setupCommand, doctorCommand, envCommand, benchCommand} {
 		s := new(settings)
@@ -31,7 +31,7 @@ func Commands() (commands []*cobra.Command) {
 			if err := s.load(flags, os.LookupEnv); err != nil {
 				return err
 			}
-			slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.logLevel})))
+			logFrom(s.logLevel)
 			return nil
 		}
 		for _, sub := range cmd.Commands() {
@@ -40,6 +40,10 @@ func Commands() (commands []*cobra.Command) {
 		commands = append(commands, cmd)
 	}
 	return append(commands, storageCommand())
+}
+
+func logFrom(level slog.Level) {
+	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
 }
 
 const storageCommandName = "storage-process"

@@ -96,13 +96,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 
 // load fills in, from variables and then the file, the flags that were not given.
 func (s *settings) load(flags *pflag.FlagSet, lookup func(string) (string, bool)) (err error) {
-	flags.VisitAll(func(f *pflag.Flag) {
-		variable := "AENV_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
-		if value, _ := lookup(variable); value != "" && !f.Changed {
-			err = errors.Join(err, set(f, strings.TrimSpace(value), variable))
-		}
-	})
-	if err != nil {
+	if err := setFromVariables(flags, lookup); err != nil {
 		return err
 	}
 	if s.home, err = filepath.Abs(s.home); err != nil {
@@ -123,6 +117,16 @@ func (s *settings) load(flags *pflag.FlagSet, lookup func(string) (string, bool)
 	return s.check()
 }
 
+func setFromVariables(flags *pflag.FlagSet, lookup func(string) (string, bool)) (err error) {
+	flags.VisitAll(func(f *pflag.Flag) {
+		variable := "AENV_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
+		if value, _ := lookup(variable); value != "" && !f.Changed {
+			err = errors.Join(err, set(f, strings.TrimSpace(value), variable))
+		}
+	})
+	return err
+}
+
 func set(f *pflag.Flag, value, source string) error {
 	f.Changed = true
 	if err := f.Value.Set(value); err != nil {
@@ -141,6 +145,10 @@ func (s *settings) loadFile(flags *pflag.FlagSet) error {
 	if err != nil {
 		return err
 	}
+	return setFromFile(flags, path, data, "serve")
+}
+
+func setFromFile(flags *pflag.FlagSet, path string, data []byte, command string) error {
 	var values map[string]any
 	if _, err := toml.Decode(text.Decode(data), &values); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
@@ -148,7 +156,7 @@ func (s *settings) loadFile(flags *pflag.FlagSet) error {
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		f := flags.Lookup(strings.ReplaceAll(key, "_", "-"))
 		if f == nil || f.Name == "home" || f.Name == "config" {
-			return fmt.Errorf("%s: %q is not a setting that the file can hold; `aenv serve --help` lists them", path, key)
+			return fmt.Errorf("%s: %q is not a setting that the file can hold; `aenv %s --help` lists them", path, key, command)
 		}
 		if !f.Changed {
 			if err := set(f, flagText(values[key]), path); err != nil {
@@ -176,9 +184,16 @@ const maxPool = 4096
 
 var validDomain = regexp.MustCompile(`^[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?(:[0-9]{1,5})?$`)
 
+func checkListen(address string) error {
+	if _, _, err := net.SplitHostPort(address); err != nil {
+		return fmt.Errorf("listen must be HOST:PORT, not %q", address)
+	}
+	return nil
+}
+
 func (s *settings) check() error {
-	if _, _, err := net.SplitHostPort(s.listen); err != nil {
-		return fmt.Errorf("listen must be HOST:PORT, not %q", s.listen)
+	if err := checkListen(s.listen); err != nil {
+		return err
 	}
 	for _, text := range s.dns {
 		resolver, err := netip.ParseAddrPort(strings.TrimSpace(text))
