@@ -79,6 +79,7 @@ func newRoot() *cobra.Command {
 	add(root, hosting, serverCommands())
 	add(root, hosting, calling(client.StorageCommands()...))
 	add(root, hosting, calling(client.TeamCommands()...))
+	add(root, hosting, calling(client.NodeCommand()))
 	add(root, others, calling(client.AuthCommand()))
 	root.SetHelpCommandGroupID(others)
 	root.SetCompletionCommandGroupID(others)

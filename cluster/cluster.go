@@ -191,4 +191,6 @@ type NodeView struct {
 	Lost        int                 `json:"lost"`
 	VMMs        map[string][]string `json:"vmms,omitempty"`
 	Stuck       string              `json:"stuck,omitempty"`
+	// Drained says that it knows that it is draining, and has no running or paused sandbox.
+	Drained bool `json:"drained,omitempty"`
 }

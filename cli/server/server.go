@@ -39,7 +39,7 @@ func Commands() (commands []*cobra.Command) {
 		}
 		commands = append(commands, cmd)
 	}
-	return append(commands, storageCommand())
+	return append(commands, schedulerCommand(), storageCommand())
 }
 
 func logFrom(level slog.Level) {

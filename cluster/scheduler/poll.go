@@ -1,0 +1,221 @@
+package scheduler
+
+import (
+	"context"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"agentenv/cluster"
+	"agentenv/cluster/directory"
+	"agentenv/team"
+)
+
+// pollTimeout is how long a node has to report before it is passed over.
+const pollTimeout = 3 * time.Second
+
+// member is a node as its poller sees it.
+type member struct {
+	id   string
+	ctx  context.Context // ends, under Scheduler.mu, when it is removed
+	end  context.CancelFunc
+	poke chan struct{}
+
+	asking sync.Mutex
+	known  uint64 // the Generation of its holdings, guarded by asking
+
+	// These are guarded by Scheduler.mu.
+	askedAt    time.Time // the start of the last poll that has ended
+	reportedAt time.Time
+	used       cluster.Use
+}
+
+func (s *Scheduler) followMembers() {
+	for {
+		view := s.cfg.Directory.View()
+		s.catchUp()
+		select {
+		case <-view.Superseded():
+		case <-s.life.Done():
+			return
+		}
+	}
+}
+
+// catchUp takes in the directory's latest view.
+func (s *Scheduler) catchUp() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	view := s.cfg.Directory.View()
+	if !view.Loaded || s.life.Err() != nil {
+		return
+	}
+	s.fleet.Copies = max(1, len(view.Schedulers))
+	for id, m := range s.members {
+		if _, ok := view.Node(id); !ok {
+			s.dismiss(m)
+		}
+	}
+	for _, node := range view.Nodes {
+		s.update(node)
+	}
+	if s.unasked == 0 {
+		s.surveyed.Store(true)
+	}
+}
+
+func (s *Scheduler) update(node directory.Node) {
+	m := s.members[node.ID]
+	switch {
+	case m == nil:
+		m = &member{id: node.ID, poke: make(chan struct{}, 1)}
+		m.ctx, m.end = context.WithCancel(s.life)
+		s.members[node.ID] = m
+		s.unasked++
+		s.workers.Go(func() { s.keepPolling(m) })
+	case s.fleet.nodes[node.ID].Node == node:
+		return
+	default:
+		select {
+		case m.poke <- struct{}{}:
+		default:
+		}
+	}
+	s.fleet.Set(node)
+	if node.Dead {
+		s.count(m, nil)
+	}
+}
+
+func (s *Scheduler) dismiss(m *member) {
+	m.end()
+	s.noteAsked(m, time.Now())
+	s.count(m, nil)
+	s.fleet.Remove(m.id)
+	delete(s.members, m.id)
+}
+
+func (s *Scheduler) noteAsked(m *member, at time.Time) {
+	if m.askedAt.IsZero() {
+		if s.unasked--; s.unasked == 0 {
+			s.surveyed.Store(true)
+		}
+	}
+	m.askedAt = at
+}
+
+func (s *Scheduler) keepPolling(m *member) {
+	// After the first poll the nodes are spread over the period.
+	timer := time.NewTimer(1 + rand.N(s.cfg.PollEvery))
+	defer timer.Stop()
+	for {
+		s.poll(m)
+		select {
+		case <-timer.C:
+			timer.Reset(s.cfg.PollEvery)
+		case <-m.poke:
+		case <-m.ctx.Done():
+			return
+		}
+	}
+}
+
+// poll returns once a request for a report, made after the call, has had its outcome.
+func (s *Scheduler) poll(m *member) {
+	called := time.Now()
+	m.asking.Lock()
+	defer m.asking.Unlock()
+	start := time.Now()
+	node, request, due := s.beginPoll(m, called)
+	if !due {
+		return
+	}
+	ctx, cancel := context.WithTimeout(m.ctx, pollTimeout)
+	defer cancel()
+	var report cluster.Report
+	err := s.links.To(node.Peer).Call(ctx, cluster.RouteReport, request, &report)
+	switch {
+	case err != nil:
+		m.known = 0 // it may be restarting
+	case report.Holdings != nil:
+		m.known = report.Holdings.Generation
+	}
+	switch changed := s.endPoll(m, start, report, err); {
+	case changed && err != nil:
+		slog.Warn("a node does not answer, and is passed over", "node", m.id, "host", node.Host, "error", err)
+	case changed:
+		slog.Info("a node answers again", "node", m.id, "host", node.Host)
+	}
+}
+
+func (s *Scheduler) beginPoll(m *member, called time.Time) (_ directory.Node, _ cluster.ReportRequest, due bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if m.ctx.Err() != nil || m.askedAt.After(called) {
+		return directory.Node{}, cluster.ReportRequest{}, false
+	}
+	node := s.fleet.nodes[m.id].Node
+	if node.Dead { // until it has stopped what it ran, and joined again
+		s.noteAsked(m, called)
+		m.known = 0
+		return node, cluster.ReportRequest{}, false
+	}
+	s.fleet.Asking(m.id)
+	request := cluster.ReportRequest{Known: m.known}
+	if s.unasked == 0 {
+		request.Elsewhere = make(cluster.Use, len(s.used))
+		add(request.Elsewhere, s.used, 1)
+		add(request.Elsewhere, m.used, -1)
+	}
+	return node, request, true
+}
+
+// endPoll reports whether the node has stopped answering, or begun again.
+func (s *Scheduler) endPoll(m *member, start time.Time, report cluster.Report, err error) (changed bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if m.ctx.Err() != nil {
+		return false
+	}
+	n := s.fleet.nodes[m.id]
+	changed = (n.answering || m.askedAt.IsZero()) != (err == nil)
+	s.noteAsked(m, start)
+	switch {
+	case n.Dead:
+		return false
+	case err != nil: // what it last used still counts: it may be running yet
+		s.metrics.missed.Inc()
+		s.fleet.Missed(m.id)
+	default:
+		s.metrics.reported.Inc()
+		m.reportedAt = time.Now()
+		s.count(m, report.Used)
+		s.fleet.Reported(m.id, report, m.reportedAt)
+	}
+	return changed
+}
+
+// count replaces a member's part of the sum.
+func (s *Scheduler) count(m *member, used cluster.Use) {
+	add(s.used, used, 1)
+	add(s.used, m.used, -1)
+	m.used = used
+}
+
+// add leaves no zero in sum.
+func add(sum, use cluster.Use, sign int) {
+	for name, resources := range use {
+		if sum[name] == nil {
+			sum[name] = make(map[team.Resource]int, len(resources))
+		}
+		for resource, n := range resources {
+			if sum[name][resource] += sign * n; sum[name][resource] == 0 {
+				delete(sum[name], resource)
+			}
+		}
+		if len(sum[name]) == 0 {
+			delete(sum, name)
+		}
+	}
+}
