@@ -63,6 +63,8 @@ const (
 	HeaderPrefix = "Aenv-"
 	// HeaderSource is a create's Source, in hex.
 	HeaderSource = "Aenv-Source"
+	// HeaderDomain is what sandboxes' host names end in at the gateway.
+	HeaderDomain = "Aenv-Domain"
 	// HeaderMayRefuse says that there are other nodes to try, so this one is not to wait for memory.
 	HeaderMayRefuse = "Aenv-May-Refuse"
 	// HeaderRefused is on a 503 that changed nothing, and that another node may not give.

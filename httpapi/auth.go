@@ -17,6 +17,9 @@ import (
 // linkLifetime is how long after an upload's URL was given its request may begin.
 const linkLifetime = time.Hour
 
+// WrongKey is the message for a key that nobody has.
+const WrongKey = "the API key is wrong or has been revoked; `aenv env` prints the operator's"
+
 type callerKey struct{}
 
 // keyOf is the key that an authenticated request came with. The operator's is the zero one.
@@ -45,7 +48,7 @@ func (n *node) identify(c *fasthttp.RequestCtx) (key team.Key, err error) {
 	}
 	key, ok := n.Teams.Authenticate(secret)
 	if !ok {
-		return key, fail(fasthttp.StatusUnauthorized, "the API key is wrong or has been revoked; `aenv env` prints the operator's")
+		return key, fail(fasthttp.StatusUnauthorized, WrongKey)
 	}
 	return key, nil
 }

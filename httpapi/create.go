@@ -47,7 +47,7 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 	if err := s.Sandboxes.CheckRoom(); err != nil { // before an image is converted for nothing
 		return err
 	}
-	ctx, stop := whileWanted(s.stopping, c)
+	ctx, stop := WhileWanted(s.stopping, c)
 	defer stop()
 	entry, snap, err := s.source(ctx, r)
 	if err != nil {
@@ -77,7 +77,8 @@ func (s *server) start(c *fasthttp.RequestCtx, r *newSandbox, defaultTimeout tim
 		return errors.Join(errGone, s.Sandboxes.Kill(info.ID))
 	}
 	s.Templates.Used(entry.ID)
-	return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
+	c.SetUserValue(startedKey{}, &shaped.Manifest)
+	return reply(c, fasthttp.StatusCreated, s.sandboxView(c, info))
 }
 
 // source holds the snapshot that a request names. An image's name serves as its template id.

@@ -17,9 +17,9 @@ var errGone = errors.New("the request was given up while it waited; what it wait
 // hangUpCheck is how often a request that waits looks for its client. Most are over before the first look.
 const hangUpCheck = 100 * time.Millisecond
 
-// whileWanted returns a context that ends when the client hangs up or the server
+// WhileWanted returns a context that ends when the client hangs up or the server
 // stops, so that a long wait does not end in a sandbox that nobody knows of.
-func whileWanted(stopping context.Context, c *fasthttp.RequestCtx) (context.Context, context.CancelFunc) {
+func WhileWanted(stopping context.Context, c *fasthttp.RequestCtx) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	conn := c.Conn()
 	var check func()

@@ -134,6 +134,8 @@ var statuses = []struct {
 	{snapshot.ErrNodeInUse, fasthttp.StatusConflict},
 	{snapshot.ErrNoMatch, fasthttp.StatusNotFound},
 	{sandbox.ErrClosed, fasthttp.StatusServiceUnavailable},
+	{sandbox.ErrUnconfirmed, fasthttp.StatusServiceUnavailable},
+	{vmm.ErrCannotRestore, fasthttp.StatusInternalServerError},
 	{machine.ErrNoMemory, fasthttp.StatusServiceUnavailable},
 	{storage.ErrStagingFull, fasthttp.StatusServiceUnavailable},
 	{template.ErrNotFound, fasthttp.StatusNotFound},
@@ -173,6 +175,7 @@ func describe(c *fasthttp.RequestCtx, err error) *apiError {
 func serve(h handler) fasthttp.RequestHandler {
 	return func(c *fasthttp.RequestCtx) {
 		if err := h(c); err != nil {
+			c.SetUserValue(failureKey{}, err)
 			failure := describe(c, err)
 			_ = reply(c, failure.Code, failure) // a string and a number always encode
 		}

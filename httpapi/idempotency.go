@@ -47,12 +47,16 @@ func (s *server) idempotent(h handler) handler {
 		}
 		c.SetUserValue(requestKey{}, request)
 		serve(h)(c)
-		// A failure of the server or a registry, or a full quota, changed nothing, and a retry may fare better.
-		if status := c.Response.StatusCode(); status < fasthttp.StatusInternalServerError && status != fasthttp.StatusTooManyRequests && status != fasthttp.StatusFailedDependency {
+		if status := c.Response.StatusCode(); !MayBeRetried(status) {
 			s.replies.keep(key, status, bytes.Clone(c.Response.Body()))
 		}
 		return nil
 	}
+}
+
+// MayBeRetried is true of a failure of the server or a registry, and of a full quota. They changed nothing, and a retry may fare better.
+func MayBeRetried(status int) bool {
+	return status >= fasthttp.StatusInternalServerError || status == fasthttp.StatusTooManyRequests || status == fasthttp.StatusFailedDependency
 }
 
 // digest stands for a request's path and body, however its JSON is spaced and ordered.
@@ -71,7 +75,7 @@ func replay(c *fasthttp.RequestCtx, request sandbox.Request, first keptReply) er
 	case first.Digest != request.Digest:
 		return refuseMismatch(c)
 	case first.status == 0:
-		return refuseKey(c, fasthttp.StatusConflict, "idempotency_in_progress", "the first request with this Idempotency-Key is still running")
+		return RefuseInProgress(c)
 	}
 	return reply(c, first.status, json.RawMessage(first.body))
 }
@@ -83,7 +87,7 @@ func (s *server) replayRecords(c *fasthttp.RequestCtx, request sandbox.Request, 
 		return refuseMismatch(c)
 	}
 	if made[0].State != sandbox.Lost && !bytes.HasSuffix(c.Path(), []byte("/fork")) {
-		return reply(c, fasthttp.StatusCreated, s.sandboxView(made[0]))
+		return reply(c, fasthttp.StatusCreated, s.sandboxView(c, made[0]))
 	}
 	names := make([]string, len(made))
 	for i, info := range made {
@@ -91,6 +95,11 @@ func (s *server) replayRecords(c *fasthttp.RequestCtx, request sandbox.Request, 
 	}
 	return refuseKey(c, fasthttp.StatusUnprocessableEntity, "idempotency_outcome_unknown",
 		"the first reply to this Idempotency-Key is no longer kept; that request made "+strings.Join(names, ", "))
+}
+
+// RefuseInProgress answers a repeat of a request that has yet to be answered.
+func RefuseInProgress(c *fasthttp.RequestCtx) error {
+	return refuseKey(c, fasthttp.StatusConflict, "idempotency_in_progress", "the first request with this Idempotency-Key is still running")
 }
 
 func refuseMismatch(c *fasthttp.RequestCtx) error {

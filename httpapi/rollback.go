@@ -39,7 +39,7 @@ func (s *server) rollback(c *fasthttp.RequestCtx) error {
 	if err != nil {
 		return err
 	}
-	ctx, stop := whileWanted(s.stopping, c)
+	ctx, stop := WhileWanted(s.stopping, c)
 	defer stop()
 	entry, snap, err := s.Builds.Resolve(ctx, ref)
 	if err != nil {
@@ -55,7 +55,7 @@ func (s *server) rollback(c *fasthttp.RequestCtx) error {
 	if info, err = s.Sandboxes.Rollback(ctx, info.ID, fitted, entry.Lineage(), timeout); err != nil {
 		return err
 	}
-	return reply(c, fasthttp.StatusOK, s.sandboxView(info))
+	return reply(c, fasthttp.StatusOK, s.sandboxView(c, info))
 }
 
 // fit holds that part of snap for a sandbox of this shape. It drops no process unasked.

@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -19,7 +20,7 @@ func (s *server) info(c *fasthttp.RequestCtx) error {
 	if err != nil {
 		return err
 	}
-	return reply(c, fasthttp.StatusOK, s.detailView(info))
+	return reply(c, fasthttp.StatusOK, s.detailView(c, info))
 }
 
 // maxDurableWait bounds the waitDurable parameter, in seconds.
@@ -32,7 +33,7 @@ func (s *server) waitIfAsked(c *fasthttp.RequestCtx, wait func(context.Context) 
 	if err != nil || limit == 0 {
 		return err
 	}
-	ctx, stop := whileWanted(s.stopping, c)
+	ctx, stop := WhileWanted(s.stopping, c)
 	defer stop()
 	ctx, cancel := context.WithTimeout(ctx, time.Duration(limit)*time.Second)
 	defer cancel()
@@ -83,9 +84,9 @@ func (s *server) connect(defaultTimeout time.Duration, onlyPaused bool) handler 
 			return err
 		}
 		if resumed {
-			return reply(c, fasthttp.StatusCreated, s.sandboxView(info))
+			return reply(c, fasthttp.StatusCreated, s.sandboxView(c, info))
 		}
-		return reply(c, fasthttp.StatusOK, s.sandboxView(info))
+		return reply(c, fasthttp.StatusOK, s.sandboxView(c, info))
 	}
 }
 
@@ -164,7 +165,7 @@ func (s *server) fork(c *fasthttp.RequestCtx) error {
 	if count < 1 || count > maxForks {
 		return invalid("count must be from 1 to %d, not %d", maxForks, count)
 	}
-	ctx, stop := whileWanted(s.stopping, c)
+	ctx, stop := WhileWanted(s.stopping, c)
 	defer stop()
 	children, err := s.Sandboxes.Fork(unlessRetried(ctx, c), pathID(c), count, timeout, requestOf(c))
 	if err != nil {
@@ -174,9 +175,11 @@ func (s *server) fork(c *fasthttp.RequestCtx) error {
 	for i, child := range children {
 		if child.Err != nil {
 			results[i] = map[string]any{"error": describe(c, child.Err)}
-		} else {
-			results[i] = map[string]any{"sandbox": s.sandboxView(child.Info)}
+			continue
 		}
+		view := s.sandboxView(c, child.Info)
+		view.ClientID = cmp.Or(child.Node, view.ClientID)
+		results[i] = map[string]any{"sandbox": view}
 	}
 	return reply(c, fasthttp.StatusCreated, results)
 }

@@ -107,7 +107,7 @@ func newWorldWith(t *testing.T, adjust func(*Config), image string, owners ...st
 			ID: "live", Options: sandbox.Options{Team: owner}, State: sandbox.Running, EndAt: time.Now().Add(time.Hour),
 		}, sandbox.Record{ID: "killed", Options: sandbox.Options{Team: owner}, State: sandbox.Lost, EndAt: time.Now()})))
 	}
-	cfg.Sandboxes, err = sandbox.Open(records, store, machine.New(nil, new(ebpf.Network), store, machine.Pools{}), sandbox.Rates{}, cfg.Teams)
+	cfg.Sandboxes, err = sandbox.Open(records, store, machine.New(nil, new(ebpf.Network), store, machine.Pools{}), sandbox.Rates{}, cfg.Teams, nil)
 	must(t, err)
 	cfg.Uploads, err = uploads.Open(filepath.Join(dir, "uploads"))
 	must(t, err)

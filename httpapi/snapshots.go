@@ -78,7 +78,7 @@ func (s *server) exportSnapshot(c *fasthttp.RequestCtx) error {
 		return err
 	}
 	defer snap.Release()
-	ctx, cancel := whileWanted(s.stopping, c)
+	ctx, cancel := WhileWanted(s.stopping, c)
 	defer cancel()
 	pushed, err := s.Images.Export(ctx, snap, r.Image, r.Registry)
 	if err != nil && ctx.Err() != nil {

@@ -25,7 +25,7 @@ type cacheView struct {
 }
 
 func (n *node) usage(c *fasthttp.RequestCtx) error {
-	ctx, stop := whileWanted(n.stopping, c)
+	ctx, stop := WhileWanted(n.stopping, c)
 	defer stop()
 	usage, err := n.Snapshots.Usage(ctx)
 	if err != nil {
@@ -45,7 +45,7 @@ func (n *node) collect(c *fasthttp.RequestCtx) error {
 	if err := decode(c, &r); err != nil {
 		return err
 	}
-	ctx, stop := whileWanted(n.stopping, c)
+	ctx, stop := WhileWanted(n.stopping, c)
 	defer stop()
 	collection, err := n.Snapshots.Collect(ctx, r.DryRun)
 	if err != nil {
@@ -77,7 +77,7 @@ func (n *node) verify(c *fasthttp.RequestCtx) error {
 	for _, name := range r.Names {
 		scope.Only = append(scope.Only, snapshot.Choice{Name: name, Matches: known(name)})
 	}
-	ctx, stop := whileWanted(n.stopping, c)
+	ctx, stop := WhileWanted(n.stopping, c)
 	defer stop()
 	verified, err := n.Snapshots.Verify(ctx, scope)
 	if err != nil {

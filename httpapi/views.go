@@ -1,7 +1,10 @@
 package httpapi
 
 import (
+	"cmp"
 	"time"
+
+	"github.com/valyala/fasthttp"
 
 	"agentenv/sandbox"
 	"agentenv/template"
@@ -60,16 +63,22 @@ type detailView struct {
 	} `json:"lifecycle"`
 }
 
-func (s *server) sandboxView(i sandbox.Info) sandboxView {
-	return sandboxView{
-		identityView{i.ID, i.TemplateID, i.Alias, s.Node, i.Envd, i.CPUs, i.MemoryMB},
-		accessView{s.Domain, i.AccessToken, i.TrafficToken},
-	}
+func (s *server) identityView(i sandbox.Info) identityView {
+	return identityView{i.ID, i.TemplateID, i.Alias, s.Node, i.Envd, i.CPUs, i.MemoryMB}
+}
+
+func (s *server) accessView(c *fasthttp.RequestCtx, i sandbox.Info) accessView {
+	domain, _ := c.UserValue(domainKey{}).(string)
+	return accessView{cmp.Or(domain, s.Domain), i.AccessToken, i.TrafficToken}
+}
+
+func (s *server) sandboxView(c *fasthttp.RequestCtx, i sandbox.Info) sandboxView {
+	return sandboxView{s.identityView(i), s.accessView(c, i)}
 }
 
 func (s *server) listedView(i sandbox.Info) listedView {
 	v := listedView{
-		identityView: s.sandboxView(i).identityView,
+		identityView: s.identityView(i),
 		State:        i.State, StartedAt: i.StartedAt, EndAt: i.EndAt,
 		DiskSizeMB: i.DiskMB, Metadata: i.Metadata, Durable: i.Durable,
 	}
@@ -82,8 +91,8 @@ func (s *server) listedView(i sandbox.Info) listedView {
 	return v
 }
 
-func (s *server) detailView(i sandbox.Info) detailView {
-	v := detailView{listedView: s.listedView(i), accessView: s.sandboxView(i).accessView, AllowInternetAccess: !i.Egress.NoInternet}
+func (s *server) detailView(c *fasthttp.RequestCtx, i sandbox.Info) detailView {
+	v := detailView{listedView: s.listedView(i), accessView: s.accessView(c, i), AllowInternetAccess: !i.Egress.NoInternet}
 	v.Network.egressView = viewEgress(i.Egress)
 	v.Network.AllowPublicTraffic, v.Network.ExposeLocalhostPorts = !i.Private, !i.HideLoopback
 	v.Network.MaskRequestHost, v.Network.HTTPSPorts = i.MaskHost, i.HTTPSPorts

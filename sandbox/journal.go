@@ -67,6 +67,12 @@ func (j *journal) end(id string) {
 	j.guest.end(id)
 }
 
+// reopen undoes end, for a sandbox that has come back from another node.
+func (j *journal) reopen(id string) {
+	j.host.reopen(id)
+	j.guest.reopen(id)
+}
+
 // eventLog is one sandbox's latest events from one source.
 type eventLog struct {
 	id       string
@@ -131,9 +137,23 @@ func (s *shelf) end(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if l := s.logs[id]; l != nil {
+		s.reopenLocked(l)
 		l.endedAt, l.end = time.Now(), s.ended.PushBack(l)
 	}
 	s.trim()
+}
+
+func (s *shelf) reopen(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.reopenLocked(s.logs[id])
+}
+
+func (s *shelf) reopenLocked(l *eventLog) {
+	if l != nil && l.end != nil {
+		s.ended.Remove(l.end)
+		l.end = nil
+	}
 }
 
 // read returns a copy of a log.

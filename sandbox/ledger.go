@@ -11,9 +11,10 @@ import (
 
 // ledger is one team's sandboxes, in order, and what they count for. Manager.mu guards it.
 type ledger struct {
-	byState map[State]*btree.BTreeG[entry]
-	byKey   map[string][]*sandbox // of the request that made them
-	used    load
+	byState   map[State]*btree.BTreeG[entry]
+	byKey     map[string][]*sandbox // of the request that made them
+	used      load
+	elsewhere load // on the cluster's other nodes, a moment ago
 }
 
 // entry is a sandbox as it was last entered. Its record never changes, so a clone of a tree can be read with no lock.
@@ -57,6 +58,9 @@ func (m *Manager) enter(s *sandbox) {
 	record := s.record
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if s.removed && m.sandboxes[record.ID] != s { // it has left already, and its id may have come back
+		return
+	}
 	l, key := m.ledgerLocked(record.Team), record.Request.Key
 	if old := s.entered; old != nil {
 		l.byState[old.State].Delete(entry{Position: old.Position()})
@@ -87,6 +91,12 @@ func (a load) plus(b load, times int) load {
 func (a load) byResource() map[team.Resource]int {
 	return map[team.Resource]int{team.Running: a.running, team.CPUs: a.cpus, team.MemoryMB: a.memoryMB, team.Paused: a.paused}
 }
+
+func loadOf(used map[team.Resource]int) load {
+	return load{used[team.Running], used[team.CPUs], used[team.MemoryMB], used[team.Paused]}
+}
+
+func (l *ledger) total() load { return l.used.plus(l.elsewhere, 1) }
 
 // load counts a suspended sandbox as running, so that the next start has room to resume it.
 func (r *Record) load() load {

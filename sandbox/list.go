@@ -110,6 +110,19 @@ func (m *Manager) running() (running []*sandbox) {
 	return running
 }
 
+// Count is the number of every team's sandboxes in each state.
+func (m *Manager) Count() map[State]int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	counts := map[State]int{}
+	for _, l := range m.ledgers {
+		for state, tree := range l.byState {
+			counts[state] += tree.Len()
+		}
+	}
+	return counts
+}
+
 // HasPause reports whether one of the team's sandboxes keeps that snapshot as its pause.
 func (v View) HasPause(snapshotID string) bool {
 	for _, tree := range v.trees(States) {

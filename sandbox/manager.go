@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"agentenv/sandbox/machine"
+	"agentenv/snapshot"
 	"agentenv/team"
 )
 
@@ -19,8 +20,14 @@ type Manager struct {
 	teams   *team.Registry
 	journal journal
 
+	snapshots  *snapshot.Store
+	cluster    Cluster // nil on a node that stands alone
+	doors      doors
+	departures departures
+
 	operations sync.WaitGroup
 	watchers   sync.WaitGroup
+	offering   sync.WaitGroup
 
 	mu        sync.Mutex
 	closed    bool
@@ -87,6 +94,9 @@ func (m *Manager) whileRunning(id string, fn func(*sandbox) error) error {
 
 // update stores a changed record, and only then lets it be seen.
 func (m *Manager) update(s *sandbox, change func(*Record)) error {
+	if err := m.withdraw(s); err != nil {
+		return err
+	}
 	record := s.record
 	change(&record)
 	if record.Resolved = nil; record.State != Running {
@@ -148,7 +158,7 @@ func (m *Manager) WaitDurable(ctx context.Context, id string) error {
 			return err
 		}
 	}
-	return nil
+	return s.awaitOffer(ctx)
 }
 
 // Serving returns the machine that serves a sandbox's traffic. If the sandbox

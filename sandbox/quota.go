@@ -42,7 +42,7 @@ func (m *Manager) reserveNew(name string, shape vmm.Shape, count int) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	l, more := m.ledgerLocked(name), load{}.plus(runningLoad(shape), count)
-	if err := l.used.allowNew(m.teams.Quota(name), more); err != nil {
+	if err := l.total().allowNew(m.teams.Quota(name), more); err != nil {
 		return err
 	}
 	l.used = l.used.plus(more, 1)
@@ -72,7 +72,7 @@ func (m *Manager) reserve(s *sandbox, to load) error {
 		return nil
 	}
 	l := m.ledgerLocked(s.record.Team)
-	if err := l.used.allow(m.teams.Quota(s.record.Team), to); err != nil {
+	if err := l.total().allow(m.teams.Quota(s.record.Team), to); err != nil {
 		return err
 	}
 	l.used, s.charged = l.used.plus(to, 1), s.charged.plus(to, 1)
@@ -88,5 +88,30 @@ func (v View) CheckRoom() error { return v.used().allowNew(v.m.teams.Quota(v.tea
 func (v View) used() load {
 	v.m.mu.Lock()
 	defer v.m.mu.Unlock()
-	return v.m.ledgerLocked(v.team).used
+	return v.m.ledgerLocked(v.team).total()
+}
+
+// UsedHere is what each team counts for on this node.
+func (m *Manager) UsedHere() map[string]map[team.Resource]int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	used := map[string]map[team.Resource]int{}
+	for name, l := range m.ledgers {
+		if l.used != (load{}) && name != team.Operator {
+			used[name] = l.used.byResource()
+		}
+	}
+	return used
+}
+
+// SetUsedElsewhere replaces what the teams count for on other nodes.
+func (m *Manager) SetUsedElsewhere(used map[string]map[team.Resource]int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, l := range m.ledgers {
+		l.elsewhere = load{}
+	}
+	for name, there := range used {
+		m.ledgerLocked(name).elsewhere = loadOf(there)
+	}
 }

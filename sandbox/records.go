@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -24,6 +25,7 @@ var (
 	nodeKey       = []byte("id")
 	tokenKey      = []byte("token")
 	formatKey     = []byte("format")
+	clusterKey    = []byte("cluster")
 )
 
 // Records is the node's database of sandboxes. Every change is synced.
@@ -89,17 +91,41 @@ func (r *Records) SetToken(token string) error {
 	return r.db.Update(func(tx *bbolt.Tx) error { return tx.Bucket(nodeBucket).Put(tokenKey, []byte(token)) })
 }
 
+// setClustered refuses to take out of a cluster the paused sandboxes that other nodes may have taken.
+func (r *Records) setClustered(clustered bool, stored []Record) error {
+	return r.db.Update(func(tx *bbolt.Tx) error {
+		node := tx.Bucket(nodeBucket)
+		if clustered {
+			return node.Put(clusterKey, []byte("yes"))
+		}
+		if node.Get(clusterKey) != nil && slices.ContainsFunc(stored, func(r Record) bool { return r.State == Paused }) {
+			return errors.New("this node's paused sandboxes are a cluster's, and may be running on other nodes: set etcd again, and drain the node before it leaves")
+		}
+		return node.Delete(clusterKey)
+	})
+}
+
 // Close closes the database.
 func (r *Records) Close() error { return r.db.Close() }
 
 // Import stores sandboxes that the next Open is to find.
 func (r *Records) Import(records ...Record) error { return r.put(records...) }
 
+// Encode gives the record as it is stored.
+func (r Record) Encode() ([]byte, error) { return json.Marshal(storedRecord{recordVersion, r}) }
+
+// DecodeRecord undoes Encode.
+func DecodeRecord(data []byte) (Record, error) {
+	var stored storedRecord
+	err := format.Decode(data, recordVersion, &stored)
+	return stored.Record, err
+}
+
 // put stores records, all or none.
 func (r *Records) put(records ...Record) error {
 	var writes []write
 	for _, record := range records {
-		data, err := json.Marshal(storedRecord{recordVersion, record})
+		data, err := record.Encode()
 		if err != nil {
 			return err
 		}
@@ -181,11 +207,11 @@ func (r *Records) RunningVMs() (vms []string, err error) {
 func (r *Records) all() (records []Record, err error) {
 	err = r.db.View(func(tx *bbolt.Tx) error {
 		return tx.Bucket(sandboxBucket).ForEach(func(id, data []byte) error {
-			var stored storedRecord
-			if err := format.Decode(data, recordVersion, &stored); err != nil {
+			record, err := DecodeRecord(data)
+			if err != nil {
 				return fmt.Errorf("cannot read the record of sandbox %s in %s: %w", id, r.db.Path(), err)
 			}
-			records = append(records, stored.Record)
+			records = append(records, record)
 			return nil
 		})
 	})

@@ -17,18 +17,25 @@ import (
 )
 
 // Open loads the sandboxes on record and holds their snapshots. It touches no
-// VM: Adopt and ResumeSuspended do.
-func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime, rates Rates, teams *team.Registry) (*Manager, error) {
+// VM: Adopt and ResumeSuspended do. cluster is nil on a node that stands alone.
+func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime, rates Rates, teams *team.Registry, cluster Cluster) (*Manager, error) {
 	stored, err := records.all()
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{runtime: rt, records: records, rates: rates, teams: teams, sandboxes: make(map[string]*sandbox, len(stored))}
+	if err := records.setClustered(cluster != nil, stored); err != nil {
+		return nil, err
+	}
+	m := &Manager{runtime: rt, records: records, rates: rates, teams: teams, snapshots: snapshots, cluster: cluster, sandboxes: make(map[string]*sandbox, len(stored))}
 	for _, record := range stored {
 		if record.Snapshot != "" && !snapshots.Known() {
 			return nil, fmt.Errorf("the repository does not know this node, though its sandbox %s is paused there: mount or name the right one, or delete %s to start afresh", record.ID, records.db.Path())
 		}
-		m.enter(&sandbox{record: record})
+		s := &sandbox{record: record, clustered: cluster != nil}
+		if s.clustered && record.State != Running {
+			s.standing = inherited
+		}
+		m.enter(s)
 		m.noteReloaded(record)
 	}
 	if err := m.each(32, func(s *sandbox) error { return m.reclaim(s, snapshots) }); err != nil {
@@ -46,6 +53,9 @@ func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) (err error) {
 		if err == nil {
 			s.follow(s.paused)
 			go m.followCompaction(s, s.paused)
+			if !s.paused.Durability.Durable() {
+				m.offerSoon(s)
+			}
 		} else if errors.Is(err, snapshot.ErrUnreadable) {
 			if s.release = snapshots.KeepInherited(); s.record.State != Running { // which needs its last pause only if it is lost
 				m.setAside(s, err)
@@ -113,7 +123,7 @@ func (m *Manager) each(limit int, fn func(*sandbox) error) error {
 		group.Go(func() error {
 			s.op.Lock()
 			defer s.op.Unlock()
-			if err := fn(s); err != nil {
+			if err := fn(s); err != nil && !errors.Is(err, ErrNotFound) {
 				mu.Lock()
 				defer mu.Unlock()
 				errs = append(errs, fmt.Errorf("sandbox %s: %w", s.record.ID, err))
@@ -128,23 +138,24 @@ func (m *Manager) each(limit int, fn func(*sandbox) error) error {
 // their deadlines. One whose deadline has passed expires instead, and one that
 // cannot be restored stays paused.
 func (m *Manager) ResumeSuspended() {
-	err := m.each(2*runtime.NumCPU(), func(s *sandbox) (err error) {
-		switch expired := time.Now().After(s.record.EndAt); {
-		case !s.record.Suspended:
-			return nil
-		case expired && !s.record.AutoPause:
-			m.note(s.record.ID, slog.LevelInfo, "sandbox expired")
-			return m.remove(s)
-		case !expired:
-			if err = m.resume(s, Whole, func(r *Record) { r.State, r.Suspended = Running, false }); err == nil {
-				return nil
-			}
-		}
-		return errors.Join(err, m.update(s, func(r *Record) { r.Suspended = false }))
-	})
-	if err != nil {
+	if err := m.each(2*runtime.NumCPU(), m.resumeSuspended); err != nil {
 		slog.Error("some sandboxes stay paused", "error", err)
 	}
+}
+
+func (m *Manager) resumeSuspended(s *sandbox) (err error) {
+	switch expired := time.Now().After(s.record.EndAt); {
+	case !s.record.Suspended:
+		return nil
+	case expired && !s.record.AutoPause:
+		m.note(s.record.ID, slog.LevelInfo, "sandbox expired")
+		return m.remove(s)
+	case !expired:
+		if err = m.resume(s, Whole, func(r *Record) { r.State, r.Suspended = Running, false }); err == nil || errors.Is(err, ErrUnconfirmed) {
+			return err // Reconcile comes back to it
+		}
+	}
+	return errors.Join(err, m.update(s, func(r *Record) { r.Suspended = false }))
 }
 
 // Quiesce refuses new operations, and lets those under way finish.

@@ -32,6 +32,9 @@ func (m *Manager) Rollback(ctx context.Context, id string, to *snapshot.Snapshot
 
 // rollBack touches the old machine only once the new one runs and is on record.
 func (m *Manager) rollBack(ctx context.Context, s *sandbox, to *snapshot.Snapshot, ancestors lineage.Path, timeout *time.Duration) error {
+	if err := m.withdraw(s); err != nil {
+		return err
+	}
 	old, wasLost := s.machine, s.record.State == Lost
 	// Any other pause is of the abandoned timeline, and no crash may bring it back.
 	toOwnPause := s.paused != nil && s.paused.ID == to.ID

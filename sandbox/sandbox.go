@@ -17,6 +17,7 @@
 //   - Storing its record is what makes an operation count. After a crash, the machine that a
 //     running sandbox's record names is adopted, and every other is ended.
 //   - A sandbox never goes back to an older capture in silence: it is lost, and says why.
+//   - In a cluster, a sandbox that another node could take is not run, changed or deleted. See custody.go.
 //
 // Lock order: sandbox.op, then sandbox.mu or Manager.mu. Of these, only op is held across I/O.
 package sandbox
@@ -130,9 +131,11 @@ type Record struct {
 	DiskOnly bool `json:"diskOnly,omitempty"`
 	// Resolved is what its allowed domains had opened when it last stopped running.
 	Resolved []ebpf.Resolved `json:"resolved,omitempty"`
-	// Suspended marks a pause made by the server's shutdown, which the next
-	// start undoes. EndAt is then still the deadline.
+	// Suspended marks a pause made by the server's shutdown or for a move, which the next
+	// start or the next owner undoes. EndAt is then still the deadline.
 	Suspended bool `json:"suspended,omitempty"`
+	// Arriving marks a paused sandbox that this node has asked to take from another, and may not have got.
+	Arriving bool `json:"arriving,omitempty"`
 	// Cause is why it was lost.
 	Cause string `json:"cause,omitempty"`
 }
@@ -140,12 +143,14 @@ type Record struct {
 // Info is a sandbox as it is now.
 type Info struct {
 	Record
-	// Durable says that every capture of it so far is safe against power loss.
+	// Durable says that every capture of it so far is safe against power loss. In a cluster, a paused one has also been offered.
 	Durable bool
 }
 
 type sandbox struct {
 	op sync.Mutex // held for the whole of an operation
+
+	clustered bool // never changes
 
 	// These ask the guest, and no operation waits for them.
 	meter   meter
@@ -167,8 +172,11 @@ type sandbox struct {
 	paused   *snapshot.Snapshot // its latest pause, or the one before if that was lost
 	captures []*snapshot.Durability
 	removed  bool
+	standing standing
 	slot     *ebpf.Slot // its latest machine's, even if that has stopped
 	earlier  ebpf.Trace // of the slots before that
+
+	restood chan struct{} // guarded by mu; closed, if anyone waits, at the next change
 }
 
 // check returns why the sandbox can serve no operation but kill. It needs op or mu.
@@ -189,7 +197,10 @@ func (s *sandbox) check() error {
 func (s *sandbox) set(change func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	change()
+	if change(); s.restood != nil {
+		close(s.restood)
+		s.restood = nil
+	}
 }
 
 func (s *sandbox) info() (Info, error) {
@@ -205,7 +216,7 @@ func (s *sandbox) durable() bool {
 }
 
 func (s *sandbox) durableLocked() bool {
-	return !slices.ContainsFunc(s.captures, func(d *snapshot.Durability) bool { return !d.Durable() })
+	return !s.awaitsOfferLocked() && !slices.ContainsFunc(s.captures, func(d *snapshot.Durability) bool { return !d.Durable() })
 }
 
 // follow counts snap among the captures that Info.Durable speaks of.

@@ -14,6 +14,7 @@ import (
 	"agentenv/sandbox/lineage"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
+	"agentenv/vmm"
 )
 
 // wakeTimeout is the least lifetime that a sandbox woken by a request is given.
@@ -22,7 +23,9 @@ const wakeTimeout = 5 * time.Minute
 // Started is the outcome of starting one of several sandboxes.
 type Started struct {
 	Info
-	Err error
+	// Node is set if that is another.
+	Node string
+	Err  error
 }
 
 // Create starts a sandbox from a snapshot, whose lineage is ancestors. It gives up if ctx ends.
@@ -38,35 +41,6 @@ func (m *Manager) Create(ctx context.Context, from *snapshot.Snapshot, ancestors
 	return started.Info, started.Err
 }
 
-// Fork starts count copies of a running sandbox, which is frozen once and
-// carries on. Each copy succeeds or fails alone, and gives up if ctx ends.
-// The team's quota must have room for all of them.
-func (m *Manager) Fork(ctx context.Context, id string, count int, timeout time.Duration, request Request) ([]Started, error) {
-	if err := m.begin(); err != nil {
-		return nil, err
-	}
-	defer m.operations.Done()
-	parent, err := m.Get(id)
-	if err == nil {
-		err = m.reserveNew(parent.Team, parent.Shape, count)
-	}
-	if err != nil {
-		return nil, err
-	}
-	snap, source, err := m.Snapshot(id, Whole)
-	if err != nil {
-		m.refund(parent.Team, parent.Shape, count)
-		return nil, err
-	}
-	defer snap.Release()
-	snap.Branch()
-	source.Request = request
-	network, _ := m.Network(id) // a source that has just gone has no addresses to pass on
-	children := m.spawn(ctx, snap, source.Lineage, lineage.Fork, source.Options, network.Resolved, timeout, count)
-	m.noteFork(id, children)
-	return children, nil
-}
-
 // spawn restores from count times, in room that has been reserved. Lifetimes start together, when all are up.
 func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors lineage.Path, kind lineage.Kind, options Options, resolved []ebpf.Resolved, timeout time.Duration, count int) []Started {
 	env, popular := options.Env, true
@@ -78,7 +52,7 @@ func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors 
 	for i := range results {
 		r := &results[i]
 		r.Record = Record{
-			ID: ident.New(), Options: options, Shape: from.Shape, DiskMB: from.DiskMB, Envd: cmp.Or(from.Envd, api.Version),
+			ID: m.newID(), Options: options, Shape: from.Shape, DiskMB: from.DiskMB, Envd: cmp.Or(from.Envd, api.Version),
 			AccessToken: ident.Secret(), TrafficToken: ident.Secret(),
 		}
 		restores.Go(func() {
@@ -112,6 +86,13 @@ func (m *Manager) spawn(ctx context.Context, from *snapshot.Snapshot, ancestors 
 	return results
 }
 
+func (m *Manager) newID() string {
+	if m.cluster == nil {
+		return ident.New()
+	}
+	return m.cluster.NewID()
+}
+
 // restore starts a machine with r's identity and policy. It blames ctx, rather than the guest, for a start that it cut short.
 func (m *Manager) restore(ctx context.Context, from *snapshot.Snapshot, r *Record, env map[string]string, resolved []ebpf.Resolved, popular bool) (*machine.Machine, error) {
 	policy, err := r.Egress.policy(resolved)
@@ -136,7 +117,7 @@ func (r *Record) run(timeout time.Duration) {
 }
 
 func (m *Manager) admit(record Record, vm *machine.Machine, from *snapshot.Snapshot) Info {
-	s := &sandbox{record: record, charged: record.load()}
+	s := &sandbox{record: record, charged: record.load(), clustered: m.cluster != nil}
 	s.op.Lock()
 	defer s.op.Unlock()
 	s.follow(from)
@@ -203,6 +184,9 @@ func (m *Manager) resume(s *sandbox, part Part, running func(*Record)) error {
 }
 
 func (m *Manager) restorePause(s *sandbox, part Part, running func(*Record)) error {
+	if err := m.withdraw(s); err != nil {
+		return err
+	}
 	from, err := m.partOfPause(s, part)
 	if err != nil {
 		return err
@@ -232,7 +216,7 @@ func (m *Manager) partOfPause(s *sandbox, part Part) (*snapshot.Snapshot, error)
 		return s.paused.Compacted(), nil
 	}
 	disk, err := m.runtime.DiskOf(context.Background(), s.paused)
-	if !errors.Is(err, machine.ErrNotFrozen) {
+	if !errors.Is(err, machine.ErrNotFrozen) && !errors.Is(err, vmm.ErrCannotRestore) {
 		return disk, err
 	}
 	m.announce(s.record.ID, slog.LevelWarn, "starting from a disk that may lack the last writes", "error", err.Error())

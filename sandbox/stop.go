@@ -70,6 +70,7 @@ func (m *Manager) pause(s *sandbox, part Part, suspend bool) error {
 	s.set(func() { s.paused = snap })
 	s.pauseAsked = false
 	go m.followCompaction(s, snap)
+	m.offerSoon(s)
 	m.announce(s.record.ID, slog.LevelInfo, "sandbox paused", "snapshot", snap.ID)
 	return nil
 }
@@ -114,12 +115,25 @@ func correctClock(s *sandbox) {
 func (m *Manager) Kill(id string) error { return m.exclusively(id, m.remove) }
 
 func (m *Manager) remove(s *sandbox) error {
+	if err := m.withdraw(s); err != nil {
+		return err
+	}
 	if err := m.records.delete(s.record.ID); err != nil {
 		return err
 	}
+	m.announce(s.record.ID, slog.LevelInfo, "sandbox killed")
+	if m.drop(s); m.cluster != nil {
+		m.cluster.Killed(s.record.ID)
+	}
+	return nil
+}
+
+// drop ends a sandbox whose record has been deleted.
+func (m *Manager) drop(s *sandbox) {
 	vm := s.machine
 	s.set(func() { s.removed, s.machine = true, nil })
 	m.journal.own(s.record.ID, s.record.Team) // before its id stops saying whose its log is
+	m.journal.end(s.record.ID)
 	m.enter(s)
 	m.schedule(s)
 	if vm != nil {
@@ -129,9 +143,6 @@ func (m *Manager) remove(s *sandbox) error {
 	if s.release != nil {
 		s.release()
 	}
-	m.announce(s.record.ID, slog.LevelInfo, "sandbox killed")
-	m.journal.end(s.record.ID)
-	return nil
 }
 
 // lose marks a sandbox whose state is gone.

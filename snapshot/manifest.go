@@ -30,6 +30,7 @@ type Manifest struct {
 	Guest      string `json:"guest,omitempty"`   // identifies the kernel and envd in its memory
 	Envd       string `json:"envd,omitempty"`    // the E2B version that its envd implements
 	HostCPU    string `json:"hostCPU,omitempty"` // the model that it was booted on
+	CPU        string `json:"cpu,omitempty"`     // what the guest was shown of that, unless its CPU is emulated
 
 	// Layers by name, bottom first.
 	Memory     []string `json:"memory,omitempty"`
@@ -60,6 +61,14 @@ func (d Defaults) With(over Defaults) Defaults {
 
 // DiskOnly reports whether the snapshot has no memory, and so no processes.
 func (m *Manifest) DiskOnly() bool { return len(m.Memory) == 0 }
+
+// Needs is what a node must have to restore the snapshot whole.
+func (m *Manifest) Needs() vmm.Needs {
+	if m.DiskOnly() {
+		return vmm.Needs{}
+	}
+	return vmm.Needs{VMM: m.VMM, Version: m.VMMVersion, CPU: m.CPU}
+}
 
 // DiskAlone returns the manifest of a new snapshot that has only m's disk.
 func (m *Manifest) DiskAlone() Manifest {

@@ -80,6 +80,8 @@ type Driver interface {
 	Name() string
 	// Version is that of the VMM that boots guests.
 	Version() string
+	// Releases are those whose states it can restore, or nil if it tries any.
+	Releases() []string
 	// Prepare makes a jail for a release of the VMM. With early it also starts the
 	// VMM's process, if the VMM can wait to be told what to run.
 	Prepare(ctx context.Context, site Site, version string, early bool) (Spare, error)

@@ -16,6 +16,7 @@ import (
 	"agentenv/internal/fsutil"
 	"agentenv/internal/ident"
 	"agentenv/internal/text"
+	"agentenv/internal/trust"
 	"agentenv/team"
 )
 
@@ -25,7 +26,7 @@ func envCommand(s *settings) *cobra.Command {
 		Short: "Print the lines that point the E2B SDKs at this server",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			key, err := loadKey(s.home)
+			key, err := s.operatorKey()
 			if errors.Is(err, fs.ErrPermission) {
 				return fmt.Errorf("%w: run this with sudo", err)
 			}
@@ -39,6 +40,17 @@ func envCommand(s *settings) *cobra.Command {
 			return printExports(cmd.OutOrStdout(), url, key)
 		},
 	}
+}
+
+func (s *settings) operatorKey() (string, error) {
+	if s.cluster.secretFile == "" {
+		return loadKey(s.home)
+	}
+	secret, err := trust.Load(s.cluster.secretFile)
+	if err != nil {
+		return "", err
+	}
+	return secret.OperatorKey(), nil
 }
 
 // findURL returns the URL of the running server, or else of the one that the settings would start.
@@ -81,9 +93,16 @@ func shellWord(text string) string {
 	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
 }
 
+func keyPath(home string) string { return filepath.Join(home, "api-key") }
+
+// replaceKey is for a cluster's key, so that `aenv env` on a node prints one that works.
+func replaceKey(home, key string) error {
+	return fsutil.Replace(keyPath(home), home, 0o600, fsutil.Bytes([]byte(key+"\n")))
+}
+
 // loadKey returns the operator's API key, which whoever asks first makes.
 func loadKey(home string) (string, error) {
-	path := filepath.Join(home, "api-key")
+	path := keyPath(home)
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = makeKey(path); err == nil {

@@ -59,6 +59,7 @@ type node struct {
 	images       *images.Library
 	builds       *build.Service
 	gate         *admission.Controller
+	membership   *membership   // nil if it stands alone
 	memoryBytes  int64         // the host's
 	loading      time.Duration // that openState took
 	// squeeze takes back from guests all the memory that they can spare.
@@ -71,11 +72,13 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 	for _, step := range []func(context.Context) error{
 		n.claimHome,
 		n.bind, // early, since a port in use is the likeliest failure
+		n.reachCluster,
 		n.findGuest,
 		n.findVMMs,
 		n.openStorage,
 		n.openNetwork,
 		n.openTeams,
+		n.openMember,
 		n.openState,
 		n.startReclaim,
 		n.startAdmission,
@@ -239,7 +242,7 @@ func (n *node) openState(context.Context) (err error) {
 			n.runtime.Close()
 		}
 	})
-	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime, n.egress.rates, n.teams); err != nil {
+	if n.sandboxes, err = sandbox.Open(n.records, n.snapshots, n.runtime, n.egress.rates, n.teams, n.membership.forSandboxes()); err != nil {
 		return err
 	}
 	n.unlessLeaving(n.sandboxes.Close)

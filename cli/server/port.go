@@ -2,9 +2,11 @@ package server
 
 import (
 	"context"
+	"crypto/tls"
 	"log/slog"
 	"net"
 	"path/filepath"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/pflag"
@@ -51,21 +53,31 @@ func (n *node) serve(context.Context) error {
 			Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),
 		},
 	})
-	server := proxy.New(proxy.Config{Sandboxes: n.sandboxes, API: api, FastPath: n.openFastPath(n.proxy), MaxConnections: n.limits.maxConnections()})
+	cfg := proxy.Config{Sandboxes: n.sandboxes, API: api, FastPath: n.openFastPath(n.proxy), MaxConnections: n.limits.maxConnections()}
+	ports := map[*net.TCPListener]*tls.Config{n.listener: n.certificate.config()}
+	n.teardown.Do(endWaits)
+	if m := n.membership; m != nil {
+		if err := n.join(&cfg); err != nil {
+			return err
+		}
+		defer n.teardown.Do(m.Stop) // so that it is sent no more before the ports close
+		ports[m.listener] = m.secret.Server(n.records.Node())
+	}
+	server := proxy.New(cfg)
 	if err := prometheus.Register(server); err != nil {
-		endWaits()
 		return err
 	}
 	n.teardown.Do(func() { prometheus.Unregister(server) })
-	accepting := make(chan struct{})
-	go func() {
-		defer close(accepting)
-		server.Serve(n.listener, n.certificate.config())
-	}()
+	var accepting sync.WaitGroup
+	for l, config := range ports {
+		accepting.Go(func() { server.Serve(l, config) })
+	}
 	n.teardown.Do(func() {
 		n.gate.StopServing()
-		n.listener.Close()
-		<-accepting
+		for l := range ports {
+			l.Close()
+		}
+		accepting.Wait()
 		endWaits()
 		server.Close()
 	})

@@ -53,6 +53,7 @@ func serveCommand(s *settings) *cobra.Command {
 		}
 		select {
 		case <-ctx.Done():
+			n.drainBeforeStop()
 		case <-leave:
 			n.leaving = true
 		}

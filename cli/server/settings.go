@@ -55,6 +55,7 @@ type settings struct {
 	proxy                  proxySettings
 	limits                 limitSettings
 	cluster                clusterSettings
+	member                 memberSettings
 
 	resolvers []netip.AddrPort // dns, parsed
 }
@@ -91,6 +92,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	s.proxy.define(f)
 	s.limits.define(f)
 	s.cluster.define(f)
+	s.member.define(f)
 	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
 }
 
@@ -208,7 +210,7 @@ func (s *settings) check() error {
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
 	}
-	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check()); err != nil {
+	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check(), s.member.check(s.cluster, s.repository)); err != nil {
 		return err
 	}
 	switch {

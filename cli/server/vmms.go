@@ -115,10 +115,14 @@ func (n *node) announceVMM(passedOver []string) {
 
 func (n *node) guestOn(driver vmm.Driver) machine.Guest {
 	a := n.assets
-	return machine.Guest{
+	g := machine.Guest{
 		Driver: driver, Kernel: vmm.Kernel{Image: a.Kernel, Initramfs: a.Initramfs}, Tools: a.Tools,
 		KernelID: a.BootID, ToolsID: a.ToolsID, HostCPU: cpuModel(),
 	}
+	if driver.Name() != qemu.Name {
+		g.CPU = vmm.HostCPU()
+	}
+	return g
 }
 
 var modelLine = regexp.MustCompile(`(?m)^model name\s*: (.*)$`)

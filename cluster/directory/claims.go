@@ -8,6 +8,8 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"agentenv/cluster/link"
 )
 
 // A claim lasts for claimLife, and up to claimBatch more, since those of that time share a lease.
@@ -37,14 +39,15 @@ func (m *Member) claimLease(ctx context.Context) (clientv3.OpOption, error) {
 }
 
 func (m *Member) claimKey(team, key string) string {
-	return m.Directory.key(claimsKey, fmt.Sprintf("%x", sha256.Sum256([]byte(team + "\x00" + key)))[:32])
+	return m.Directory.key(claimsKey, fmt.Sprintf("%x", sha256.Sum256([]byte(team+"\x00"+key)))[:32])
 }
 
-// Claim gives the node that serves a team's Idempotency-Key. That is this one, unless another that is not dead came first.
-func (m *Member) Claim(ctx context.Context, team, idempotencyKey string) (node string, err error) {
+// Claim gives the node that serves a team's Idempotency-Key. That is this one, and first is
+// true, unless a node that is not dead has claimed it before.
+func (m *Member) Claim(ctx context.Context, team, idempotencyKey string) (holder link.Peer, first bool, err error) {
 	leased, err := m.claimLease(ctx)
 	if err != nil {
-		return "", err
+		return holder, false, err
 	}
 	key := m.claimKey(team, idempotencyKey)
 	for held := (entry{}); ; {
@@ -53,20 +56,20 @@ func (m *Member) Claim(ctx context.Context, team, idempotencyKey string) (node s
 			m.claims.mu.Lock()
 			defer m.claims.mu.Unlock()
 			m.claims.granted = time.Time{} // etcd may have lost it
-			return "", err
+			return holder, false, err
 		}
 		if done.Succeeded {
-			return m.self.ID, nil
+			return m.self.Peer, true, nil
 		}
 		if held = found(done, 0); held.revision == 0 {
 			continue
 		}
-		holder := m.Directory.key(nodesKey, string(held.value))
-		if done, err = m.read(ctx, clientv3.OpGet(holder)); err != nil {
-			return "", err
+		nodeKey := m.Directory.key(nodesKey, string(held.value))
+		if done, err = m.read(ctx, clientv3.OpGet(nodeKey)); err != nil {
+			return holder, false, err
 		}
-		if node, err := parseNode(holder, found(done, 0)); err != nil || node.ID != "" && !node.Dead {
-			return node.ID, err
+		if node, err := parseNode(nodeKey, found(done, 0)); err != nil || node.ID != "" && !node.Dead {
+			return node.Peer, false, err
 		}
 	}
 }

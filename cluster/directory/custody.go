@@ -3,7 +3,6 @@ package directory
 import (
 	"context"
 	"errors"
-	"slices"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -48,8 +47,12 @@ func (m *Member) settleIn(sandbox string) []clientv3.Op {
 }
 
 // List leads the gateways to a sandbox that is away from home, and that etcd may not know of.
-func (m *Member) List(ctx context.Context, sandbox string) (takenBy string, err error) {
-	return m.unlessTaken(ctx, sandbox, m.settleIn(sandbox)...)
+func (m *Member) List(ctx context.Context, sandbox string) error {
+	if !m.Away(sandbox) {
+		return nil
+	}
+	_, err := m.unlessTaken(ctx, sandbox, m.settleIn(sandbox)...)
+	return err
 }
 
 // Take makes an offer this node's. It is still on offer.
@@ -84,21 +87,27 @@ func (m *Member) Forget(ctx context.Context, sandbox string) error {
 	return err
 }
 
-// Mentioned lists the sandboxes that etcd ties to this node in any way.
-func (m *Member) Mentioned(ctx context.Context) (sandboxes []string, err error) {
+// Mention is the ways in which etcd ties a sandbox to a node.
+type Mention struct{ Offered, Taken, Away bool }
+
+// Mentions gives them by sandbox.
+func (m *Member) Mentions(ctx context.Context) (map[string]Mention, error) {
+	mentions := map[string]Mention{}
 	for _, kind := range all(offersKey, movedKey, awayKey) {
 		names, err := m.names(ctx, kind, m.self.ID)
 		if err != nil {
 			return nil, err
 		}
-		sandboxes = append(sandboxes, names...)
+		for _, name := range names {
+			was := mentions[name]
+			mentions[name] = Mention{was.Offered || kind == offersKey, was.Taken || kind == movedKey, was.Away || kind == awayKey}
+		}
 	}
-	slices.Sort(sandboxes)
-	return slices.Compact(sandboxes), nil
+	return mentions, nil
 }
 
 // WatchTaken calls taken with the sandboxes that other nodes have taken, and take, until ctx ends or etcd fails.
-func (m *Member) WatchTaken(ctx context.Context, taken func(sandboxes []string)) error {
+func (m *Member) WatchTaken(ctx context.Context, taken func(sandboxes ...string)) error {
 	return m.watch(ctx, m.of(movedKey, m.self.ID, ""), func(changes []change, _ bool) {
 		var sandboxes []string
 		for _, c := range changes {
@@ -106,6 +115,6 @@ func (m *Member) WatchTaken(ctx context.Context, taken func(sandboxes []string))
 				sandboxes = append(sandboxes, c.name)
 			}
 		}
-		taken(sandboxes)
+		taken(sandboxes...)
 	})
 }

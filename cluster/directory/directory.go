@@ -60,6 +60,8 @@ const (
 	retryAfter  = 500 * time.Millisecond
 	// leaseSeconds is how long a silent process is still taken to be there.
 	leaseSeconds = 10
+	// refillTime is how long the nodes are given to fill an etcd that has lost its data.
+	refillTime = 15 * time.Second
 )
 
 // ErrOffline means that etcd did not answer. ErrNotAsked, which wraps it, adds that nothing was sent.
@@ -96,6 +98,7 @@ type Directory struct {
 	// era ends when that has happened. It is nil until the first check has passed.
 	era    context.Context
 	endEra context.CancelFunc
+	wiped  time.Time
 }
 
 // Open connects in the background, and follows the members from then on. Its error is one that
@@ -185,6 +188,7 @@ func (d *Directory) checkMark(ctx context.Context) error {
 		if d.era != nil {
 			slog.Warn("etcd has lost its data, and the nodes are filling it again")
 			d.endEra()
+			d.wiped = time.Now()
 		}
 		d.mark = mark
 		d.era, d.endEra = context.WithCancel(d.life)

@@ -2,8 +2,10 @@ package directory
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
@@ -57,10 +59,21 @@ func (d *Directory) watch(ctx context.Context, prefix string, apply func(changes
 	}
 	defer cancel()
 	present, revision, err := d.list(ctx, prefix)
-	if err != nil {
+	if err == nil {
+		err = d.checkMark(ctx) // which ends ctx if these are a new etcd's keys
+	}
+	if err = errors.Join(err, ctx.Err()); err != nil {
 		return err
 	}
-	apply(present, true)
+	d.mu.Lock()
+	refilled := d.wiped.Add(refillTime)
+	d.mu.Unlock()
+	refilling := time.Now().Before(refilled)
+	if refilling { // what was known stands until then
+		ctx, cancel = context.WithDeadline(ctx, refilled)
+		defer cancel()
+	}
+	apply(present, !refilling)
 	// A member of etcd that is cut off from the rest would otherwise just fall silent.
 	for batch := range d.client.Watch(clientv3.WithRequireLeader(ctx), prefix, clientv3.WithPrefix(), clientv3.WithRev(revision+1)) {
 		if err := batch.Err(); err != nil {

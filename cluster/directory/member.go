@@ -11,8 +11,13 @@ import (
 	"agentenv/cluster"
 )
 
-// ErrDead means that the operator has declared this node dead. It can write nothing until Revive.
-var ErrDead = errors.New("this node has been declared dead")
+// What etcd may say to a node that joins.
+var (
+	// ErrDead means that the operator has declared this node dead. It can write nothing until Revive.
+	ErrDead = errors.New("this node has been declared dead")
+	// ErrNamesake means that its tag is another's.
+	ErrNamesake = errors.New("another node's id begins as this one's does")
+)
 
 // Member is the directory as one node writes to it. It is safe for concurrent use, but
 // calls about one sandbox must be made one at a time.
@@ -85,7 +90,7 @@ func (m *Member) moveFence(ctx context.Context, revive bool) (int64, error) {
 		case was.Dead && !revive:
 			return 0, ErrDead
 		case old.revision == 0 && done.Responses[1].GetResponseRange().Count > 0:
-			return 0, fmt.Errorf("another node's id also begins with %s: start this one with a new home", cluster.Tag(m.self.ID))
+			return 0, fmt.Errorf("%w, with %s: start this one with a new home", ErrNamesake, cluster.Tag(m.self.ID))
 		}
 		node := m.self
 		node.Draining = was.Draining

@@ -27,7 +27,7 @@ func (d *Directory) FollowOwners() *Owners {
 	d.follow(d.key(awayKey), func(changes []change, afresh bool) {
 		o.mu.Lock()
 		defer o.mu.Unlock()
-		if afresh {
+		if afresh || o.away == nil {
 			o.away = make(map[string]unique.Handle[string], len(changes))
 		}
 		for _, c := range changes {

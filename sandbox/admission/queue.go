@@ -13,8 +13,8 @@ import (
 // settleTime is how long after its start a guest is still expected to grow by its allowance.
 const settleTime = 2 * time.Second
 
-// allowance is what a guest is taken to need for its first command.
-func allowance(shape vmm.Shape) int64 { return 32<<20 + shape.MemoryBytes()/64 }
+// Allowance is what a guest is taken to need for its first command.
+func Allowance(shape vmm.Shape) int64 { return 32<<20 + shape.MemoryBytes()/64 }
 
 type promise struct {
 	until time.Time
@@ -72,9 +72,26 @@ func (c *Controller) Roomy() bool {
 	return roomy(false) || roomy(c.measure() == nil)
 }
 
+// Free is what starts may take before one has to wait. While the last reading leaves no doubt that it is over enough, it takes no other.
+func (c *Controller) Free(enough int64) int64 {
+	free := func() (bytes, doubt int64) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if len(c.starts) > 0 {
+			return 0, 0
+		}
+		return max(0, c.surplus(Queueing)), c.drift()
+	}
+	bytes, doubt := free()
+	if bytes-doubt < enough && c.measure() == nil { // the watcher reports a failure to read
+		bytes, _ = free()
+	}
+	return bytes
+}
+
 // Admit waits until a guest of this shape fits. While the last reading leaves no doubt, it takes no other.
 func (c *Controller) Admit(ctx context.Context, shape vmm.Shape) (started func(), err error) {
-	bytes := allowance(shape)
+	bytes := Allowance(shape)
 	c.mu.Lock()
 	if len(c.starts) == 0 && c.surplus(Queueing)-bytes >= c.drift() {
 		c.promised += bytes

@@ -23,12 +23,13 @@ type Guest struct {
 	Tools  string // a sparse ext4 image
 	// The fingerprints of Kernel and Tools.
 	KernelID, ToolsID string
-	HostCPU           string
+	// HostCPU and CPU are as in a manifest.
+	HostCPU, CPU string
 }
 
 // ID changes with anything that makes a snapshot of the guest stale.
 func (g Guest) ID() string {
-	return fmt.Sprintf("%s %s; kernel %s, tools %s; %s", g.Driver.Name(), g.Driver.Version(), g.KernelID, g.ToolsID, g.HostCPU)
+	return fmt.Sprintf("%s %s; kernel %s, tools %s; %s %s", g.Driver.Name(), g.Driver.Version(), g.KernelID, g.ToolsID, g.HostCPU, g.CPU)
 }
 
 // blanks are the snapshots, one for each shape, of a guest that has booted and
@@ -104,7 +105,7 @@ func (r *Runtime) makeBlank(ctx context.Context, shape vmm.Shape) (*snapshot.Sna
 	}
 	defer tools.Release()
 	m := r.newMachine(snapshot.Manifest{
-		Shape: shape, VMM: g.Driver.Name(), Guest: g.KernelID, Envd: api.Version, HostCPU: g.HostCPU,
+		Shape: shape, VMM: g.Driver.Name(), Guest: g.KernelID, Envd: api.Version, HostCPU: g.HostCPU, CPU: g.CPU,
 		Tools: tools.Disk, ToolsBytes: int64(tools.DiskMB) << 20,
 	}, tools)
 	started, err := r.gate.Admit(ctx, shape)

@@ -129,6 +129,9 @@ func (r *Runtime) Expect(snap *snapshot.Snapshot) {
 	})
 }
 
+// IsWarm reports whether a guest of that snapshot waits in a pool.
+func (r *Runtime) IsWarm(m snapshot.Manifest) bool { return r.warm.Has(warmKeyOf(m)) }
+
 // DrainWarm ends the guests that wait in a pool.
 func (r *Runtime) DrainWarm() { r.warm.Drain() }
 

@@ -49,6 +49,7 @@ type Runtime struct {
 	network   *ebpf.Network
 	snapshots *snapshot.Store
 	drivers   map[string]vmm.Driver
+	abilities vmm.Abilities
 	blanks    blanks
 	gate      Gate
 	inUse     roster
@@ -71,17 +72,21 @@ type Runtime struct {
 func New(st *storage.Client, network *ebpf.Network, snapshots *snapshot.Store, pools Pools, drivers ...vmm.Driver) *Runtime {
 	r := &Runtime{
 		storage: st, network: network, snapshots: snapshots, gate: openGate{},
-		drivers:  map[string]vmm.Driver{},
-		starting: make(chan struct{}, 2*runtime.NumCPU()),
+		drivers:   map[string]vmm.Driver{},
+		abilities: vmm.Abilities{Releases: map[string][]string{}, CPU: vmm.HostCPU()},
+		starting:  make(chan struct{}, 2*runtime.NumCPU()),
 	}
 	for _, d := range drivers {
-		r.drivers[d.Name()] = d
+		r.drivers[d.Name()], r.abilities.Releases[d.Name()] = d, d.Releases()
 	}
 	r.nextUID.Store(rand.Uint32N(uidCount)) // apart from any other server's on this host
 	r.blanks.shelf = snapshot.OwnShelf[blankRecord](snapshots, repo.Blanks)
 	r.openPools(pools)
 	return r
 }
+
+// Abilities says which snapshots it can restore.
+func (r *Runtime) Abilities() vmm.Abilities { return r.abilities }
 
 // Settle returns once nothing is being torn down or made ahead of need.
 func (r *Runtime) Settle() { r.work.wait() }
@@ -121,6 +126,9 @@ func (o Owner) enforce(slot *ebpf.Slot) error {
 // restored again, and so is worth keeping cached and warm. A snapshot that is only
 // a disk is given to the blank snapshot of its shape.
 func (r *Runtime) Restore(ctx context.Context, snap *snapshot.Snapshot, owner Owner, popular bool) (*Machine, error) {
+	if err := r.abilities.Check(snap.Needs()); err != nil {
+		return nil, err
+	}
 	if !popular {
 		return r.restoreAny(ctx, snap, owner, once)
 	}

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 
 	"agentenv/internal/fsutil"
 )
@@ -39,6 +40,17 @@ type release struct {
 
 func (d *Driver) kept(program, version string) string {
 	return filepath.Join(d.keepDir, program+"-"+filepath.Base(version))
+}
+
+// Releases implements vmm.Driver.
+func (d *Driver) Releases() (versions []string) {
+	entries, _ := os.ReadDir(d.keepDir) // New has made it
+	for _, e := range entries {
+		if version, ok := strings.CutPrefix(e.Name(), Name+"-"); ok {
+			versions = append(versions, version)
+		}
+	}
+	return versions
 }
 
 // keep copies a program of d's release, unless that has been done.

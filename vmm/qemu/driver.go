@@ -65,6 +65,9 @@ func (d *Driver) Name() string { return Name }
 // Version implements vmm.Driver.
 func (d *Driver) Version() string { return d.version }
 
+// Releases implements vmm.Driver.
+func (d *Driver) Releases() []string { return nil }
+
 // Prepare implements vmm.Driver. QEMU is never started early, since its memory is named on its command line.
 func (d *Driver) Prepare(_ context.Context, site vmm.Site, _ string, _ bool) (vmm.Spare, error) {
 	var files []jail.File

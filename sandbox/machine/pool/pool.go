@@ -104,6 +104,13 @@ func (p *Pool[K, T]) Take(ctx context.Context, key K, recipe func() Recipe[T]) (
 	return thing, ok, func() { p.restockSoon(key, s, time.Since(start)) }
 }
 
+// Has reports whether a thing of key's kind is there, or is being made.
+func (p *Pool[K, T]) Has(key K) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.shelves[key] != nil && len(p.shelves[key].items) > 0
+}
+
 func (p *Pool[K, T]) take(key K, recipe func() Recipe[T]) (*shelf[T], *item[T]) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
