@@ -19,6 +19,7 @@ import (
 	"agentenv/cli/build"
 	"agentenv/cli/client"
 	"agentenv/cli/internal/session"
+	"agentenv/internal/version"
 )
 
 // Main runs the command line and returns the exit status.
@@ -70,6 +71,7 @@ func newRoot() *cobra.Command {
 	root := &cobra.Command{
 		Use:           "aenv",
 		Short:         "microVM sandboxes for reinforcement learning, behind the E2B API",
+		Version:       version.This().String(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
@@ -81,6 +83,8 @@ func newRoot() *cobra.Command {
 	add(root, hosting, calling(client.TeamCommands()...))
 	add(root, hosting, calling(client.NodeCommand()))
 	add(root, others, calling(client.AuthCommand()))
+	add(root, others, []*cobra.Command{versionCommand()})
+	root.SetVersionTemplate("aenv {{.Version}}\n")
 	root.SetHelpCommandGroupID(others)
 	root.SetCompletionCommandGroupID(others)
 	return root

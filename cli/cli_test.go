@@ -34,7 +34,7 @@ func goFor(t *testing.T, platform string, args ...string) string {
 
 // portable is the packages of ours that use nothing of Linux's or x86's. Before
 // adding one, run TestBuildsEverywhere.
-var portable = regexp.MustCompile(`^agentenv/(cmd/aenv|cli|cli/(client|build|internal)(/.*)?|envd/api|image(/.*)?|internal/(e2b|format|fsutil|ident|text|undo))$`)
+var portable = regexp.MustCompile(`^agentenv/(cmd/aenv|cli|cli/(client|build|internal)(/.*)?|envd/api|image(/.*)?|internal/(e2b|format|fsutil|ident|text|undo|version))$`)
 
 func TestClientImportsArePortable(t *testing.T) {
 	for _, platform := range platforms[1:] {
@@ -66,6 +66,18 @@ func TestEveryCommandHasAHeading(t *testing.T) {
 	root.SetArgs([]string{"--help"})
 	if err := root.Execute(); err != nil || !strings.Contains(help.String(), sandboxes+"\n  start ") || strings.Contains(help.String(), "Additional Commands") {
 		t.Fatalf("%v:\n%s", err, help.String())
+	}
+}
+
+func TestVersion(t *testing.T) {
+	for args, want := range map[string]string{"version": "aenv devel (go", "--version": "aenv devel (go", "version --json": `{"version":"devel",`} {
+		var out strings.Builder
+		root := newRoot()
+		root.SetOut(&out)
+		root.SetArgs(strings.Fields(args))
+		if err := root.Execute(); err != nil || !strings.HasPrefix(out.String(), want) {
+			t.Errorf("aenv %s printed %q, %v", args, out.String(), err)
+		}
 	}
 }
 

@@ -27,6 +27,13 @@ paths:
       security: []
       responses: {"204": &done {description: Done}}
 
+  /ready:
+    get:
+      operationId: ready
+      summary: Say whether the server could start a sandbox. A 503 says why not
+      security: []
+      responses: {"204": *done, 5XX: {$ref: "#/components/responses/Failed"}}
+
   /sandboxes:
     post:
       operationId: createV1

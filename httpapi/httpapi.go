@@ -49,6 +49,8 @@ type Config struct {
 	Runtime   *machine.Runtime
 	Admission *admission.Controller
 	Key       string
+	// Unready, which may be nil, gives any further reason for /ready to refuse. It must not wait, and anyone may read it.
+	Unready func() (why string)
 }
 
 // Settings are the same for every team.
@@ -82,9 +84,12 @@ type handler func(*fasthttp.RequestCtx) error
 // New returns the API. Calls that only wait give up when ctx ends.
 func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
 	n := &node{Config: cfg, stopping: ctx}
+	probes := n.probes()
 	return serve(func(c *fasthttp.RequestCtx) error {
-		if string(c.URI().PathOriginal()) == "/health" && c.IsGet() {
-			return noContent(c)
+		for _, probe := range probes {
+			if string(c.URI().PathOriginal()) == probe.path && c.IsGet() {
+				return probe.handle(c)
+			}
 		}
 		if err := n.authenticate(c); err != nil {
 			return err

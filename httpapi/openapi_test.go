@@ -27,8 +27,7 @@ func TestTheOpenAPIFileHasEveryRouteAndNoOther(t *testing.T) {
 			described[strings.ToUpper(method)+" "+pathParameter.ReplaceAllString(path, "{}")] = true
 		}
 	}
-	health := []route{{method: get, path: "/health"}} // answered before any key is asked for
-	for _, r := range slices.Concat(new(server).routes(), new(node).routes(), health) {
+	for _, r := range slices.Concat(new(server).routes(), new(node).routes(), new(node).probes()) {
 		name := r.method + " " + pathParameter.ReplaceAllString(r.path, "{}")
 		if !described[name] {
 			t.Errorf("docs/openapi.yaml lacks %s %s", r.method, r.path)

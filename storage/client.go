@@ -66,6 +66,9 @@ func (c *Client) Repo() *repo.Repo { return c.repo }
 // Status says how disks are served.
 func (c *Client) Status() Status { return c.process.Load().status }
 
+// Alive reports whether a storage process is running now.
+func (c *Client) Alive() bool { return c.process.Load().alive.Err() == nil }
+
 // Reserve waits until staging has room for a capture of up to n bytes.
 func (c *Client) Reserve(ctx context.Context, n int64) (release func(), err error) {
 	return c.space.reserve(ctx, n)

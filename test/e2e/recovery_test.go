@@ -1,13 +1,16 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
+	"os"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"agentenv/internal/e2b"
 	"agentenv/internal/failpoint"
 )
 
@@ -141,9 +144,23 @@ func TestStorageDeath(t *testing.T) {
 	paused.remember("kept", 4)
 	mend := s.breakDir("repo/layers")
 	paused.pause()
+	must(t, os.Remove(s.path("storage.log")))
+	must(t, os.Mkdir(s.path("storage.log"), 0o700)) // so that no successor starts
 	must(t, syscall.Kill(s.storagePID(), syscall.SIGKILL))
 	running.awaitStatus(410)
 	refused(t, s.try("GET", running.Path(), nil), 410, "storage process died")
+	keyless := e2b.NewClient(s.URL, "")
+	probe := func(path string) error { return keyless.Call(t.Context(), "GET", path, nil, nil) }
+	eventually(t, func() error {
+		if probe("/ready") == nil {
+			return errors.New("the node is ready with no storage process")
+		}
+		return nil
+	})
+	refused(t, probe("/ready"), 503, "storage process has died")
+	must(t, probe("/health"))
+	must(t, os.Remove(s.path("storage.log")))
+	eventually(t, func() error { return probe("/ready") })
 	mend()
 	paused.resume()
 	paused.recall("kept")
