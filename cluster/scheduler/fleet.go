@@ -19,11 +19,11 @@ const (
 	maxVerdicts          = 64
 )
 
-// Fleet is what one scheduler knows of the nodes, arranged so that it can be sampled. It does no I/O and reads
-// no clock, so a simulation can drive it. It is not safe for concurrent use.
-type Fleet struct {
-	// Copies is the number of schedulers, each of which is taken to place as much as this one.
-	Copies int
+// fleet is what one scheduler knows of the nodes, arranged so that it can be sampled. It does no I/O and reads
+// no clock. It is not safe for concurrent use.
+type fleet struct {
+	// copies is the number of schedulers, each of which is taken to place as much as this one.
+	copies int
 
 	random  *rand.Rand
 	nodes   map[string]*node
@@ -35,10 +35,10 @@ type Fleet struct {
 	sample  []*node // scratch
 }
 
-// NewFleet returns an empty one, whose choices follow from the seed.
-func NewFleet(seed uint64) *Fleet {
-	return &Fleet{
-		Copies: 1, random: rand.New(rand.NewPCG(seed, 0)),
+// newFleet returns an empty one, whose choices follow from the seed.
+func newFleet(seed uint64) *fleet {
+	return &fleet{
+		copies: 1, random: rand.New(rand.NewPCG(seed, 0)),
 		nodes: map[string]*node{}, holders: map[cluster.Source][]*node{}, needs: map[cluster.Source]remembered{},
 	}
 }
@@ -59,7 +59,7 @@ type node struct {
 }
 
 type holding struct {
-	nearness Reason
+	nearness reason
 	sentAt   time.Time
 }
 
@@ -112,7 +112,7 @@ func (n *node) moveTo(to *pool) {
 }
 
 // file puts a node in the pool where it now belongs.
-func (f *Fleet) file(n *node) {
+func (f *fleet) file(n *node) {
 	switch heard := n.answering && n.class != nil && !n.report.Draining; {
 	case n.Draining || n.Dead || !heard && !n.Alive():
 		n.moveTo(nil)
@@ -125,8 +125,8 @@ func (f *Fleet) file(n *node) {
 	}
 }
 
-// Set adds a node, or takes what the directory now says of it. The other methods are for one that has been added.
-func (f *Fleet) Set(member directory.Node) {
+// set adds a node, or takes what the directory now says of it. The other methods are for one that has been added.
+func (f *fleet) set(member directory.Node) {
 	n := f.nodes[member.ID]
 	if n == nil {
 		n = &node{holds: map[cluster.Source]holding{}}
@@ -137,8 +137,8 @@ func (f *Fleet) Set(member directory.Node) {
 	f.file(n)
 }
 
-// Remove forgets a node.
-func (f *Fleet) Remove(id string) {
+// remove forgets a node.
+func (f *fleet) remove(id string) {
 	n := f.nodes[id]
 	n.moveTo(nil)
 	f.leaveClass(n)
@@ -148,21 +148,21 @@ func (f *Fleet) Remove(id string) {
 	delete(f.nodes, id)
 }
 
-// Asking says that a node is about to be asked for a report, which will count all that has been placed so far.
-func (f *Fleet) Asking(id string) {
+// asking says that a node is about to be asked for a report, which will count all that has been placed so far.
+func (f *fleet) asking(id string) {
 	n := f.nodes[id]
 	n.asked = n.placed
 }
 
-// Missed says that it gave none.
-func (f *Fleet) Missed(id string) {
+// missed says that it gave none.
+func (f *fleet) missed(id string) {
 	n := f.nodes[id]
 	n.answering = false
 	f.file(n)
 }
 
-// Reported takes its report.
-func (f *Fleet) Reported(id string, report cluster.Report, now time.Time) {
+// reported takes its report.
+func (f *fleet) reported(id string, report cluster.Report, now time.Time) {
 	n := f.nodes[id]
 	if h := report.Holdings; h != nil {
 		f.setClass(n, h.Abilities)
@@ -172,15 +172,15 @@ func (f *Fleet) Reported(id string, report cluster.Report, now time.Time) {
 	n.report, n.answering = report, true
 	n.placed, n.asked = n.placed-n.asked, 0
 	n.sent = slices.DeleteFunc(n.sent, func(source cluster.Source) bool {
-		if h := n.holds[source]; h.nearness == Sent && now.Sub(h.sentAt) > sentFor {
+		if h := n.holds[source]; h.nearness == sent && now.Sub(h.sentAt) > sentFor {
 			f.drop(n, source)
 		}
-		return n.holds[source].nearness != Sent
+		return n.holds[source].nearness != sent
 	})
 	f.file(n)
 }
 
-func (f *Fleet) setClass(n *node, abilities vmm.Abilities) {
+func (f *fleet) setClass(n *node, abilities vmm.Abilities) {
 	key, _ := json.Marshal(abilities) // strings always encode
 	if n.class != nil && n.class.key == string(key) {
 		return
@@ -195,23 +195,23 @@ func (f *Fleet) setClass(n *node, abilities vmm.Abilities) {
 	n.class.members++
 }
 
-func (f *Fleet) leaveClass(n *node) {
+func (f *fleet) leaveClass(n *node) {
 	if n.class != nil {
 		n.class.members--
 		f.classes = slices.DeleteFunc(f.classes, func(c *class) bool { return c.members == 0 })
 	}
 }
 
-func (f *Fleet) setHoldings(n *node, h *cluster.Holdings) {
-	reported := make(map[cluster.Source]Reason, min(len(h.Cached), maxReported))
+func (f *fleet) setHoldings(n *node, h *cluster.Holdings) {
+	reported := make(map[cluster.Source]reason, min(len(h.Cached), maxReported))
 	for _, source := range h.Cached[:min(len(h.Cached), maxReported)] {
-		reported[source] = Cached
+		reported[source] = inCache
 	}
 	for _, source := range h.Warm[:min(len(h.Warm), maxReported)] {
-		reported[source] = Warm
+		reported[source] = warm
 	}
 	for source, held := range n.holds {
-		if held.nearness != Sent && reported[source] == Cold {
+		if held.nearness != sent && reported[source] == cold {
 			f.drop(n, source)
 		}
 	}
@@ -221,34 +221,34 @@ func (f *Fleet) setHoldings(n *node, h *cluster.Holdings) {
 }
 
 // noteSent has the rest of a burst follow its first sandbox, before any report can show the source.
-func (f *Fleet) noteSent(n *node, source cluster.Source, now time.Time) {
+func (f *fleet) noteSent(n *node, source cluster.Source, now time.Time) {
 	switch n.holds[source].nearness {
-	case Cold:
+	case cold:
 		if len(n.sent) == maxSent {
 			f.unsend(n, n.sent[0])
 		}
 		n.sent = append(n.sent, source)
 		fallthrough
-	case Sent:
-		f.hold(n, source, holding{Sent, now})
+	case sent:
+		f.hold(n, source, holding{sent, now})
 	}
 }
 
-func (f *Fleet) unsend(n *node, source cluster.Source) {
-	if n.holds[source].nearness == Sent {
+func (f *fleet) unsend(n *node, source cluster.Source) {
+	if n.holds[source].nearness == sent {
 		f.drop(n, source)
 		n.sent = slices.DeleteFunc(n.sent, func(s cluster.Source) bool { return s == source })
 	}
 }
 
-func (f *Fleet) hold(n *node, source cluster.Source, h holding) {
-	if n.holds[source].nearness == Cold {
+func (f *fleet) hold(n *node, source cluster.Source, h holding) {
+	if n.holds[source].nearness == cold {
 		f.holders[source] = append(f.holders[source], n)
 	}
 	n.holds[source] = h
 }
 
-func (f *Fleet) drop(n *node, source cluster.Source) {
+func (f *fleet) drop(n *node, source cluster.Source) {
 	delete(n.holds, source)
 	if f.holders[source] = slices.DeleteFunc(f.holders[source], func(other *node) bool { return other == n }); len(f.holders[source]) == 0 {
 		delete(f.holders, source)

@@ -8,30 +8,30 @@ import (
 	"agentenv/vmm"
 )
 
-// Reason is what a placement's first node had of the source, or else why it is not as was wished.
-type Reason int
+// reason is what a placement's first node had of the source, or else why it is not as was wished.
+type reason int
 
 // The reasons.
 const (
-	Cold Reason = iota
-	// Sent means that the node has lately been given the source, and has yet to report it.
-	Sent
-	Cached
-	Warm
-	// Full means that no node which would do has room.
-	Full
-	// Nowhere means that no node will do, and Unsure that none will of those that have been heard from.
-	Nowhere
-	Unsure
+	cold reason = iota
+	// sent means that the node has lately been given the source, and has yet to report it.
+	sent
+	inCache
+	warm
+	// full means that no node which would do has room.
+	full
+	// nowhere means that no node will do, and unsure that none will of those that have been heard from.
+	nowhere
+	unsure
 	reasons
 )
 
-func (r Reason) String() string {
+func (r reason) String() string {
 	return [reasons]string{"cold", "sent", "cached", "warm", "full", "nowhere", "unsure"}[r]
 }
 
 // distance is added to a node's load. So it says how much busier than another a node may be, and still be chosen for what it has.
-var distance = [...]float64{Cold: 0.3, Sent: 0.04, Cached: 0.03, Warm: 0}
+var distance = [...]float64{cold: 0.3, sent: 0.04, inCache: 0.03, warm: 0}
 
 const (
 	// A placement compares this many of the nodes that have the source, and this many of them all.
@@ -63,8 +63,8 @@ func steep(used float64) float64 {
 	return used + used*used*used*used
 }
 
-// Place chooses nodes, and counts the sandboxes against them until they next report.
-func (f *Fleet) Place(request cluster.PlaceRequest, now time.Time) (cluster.Placement, Reason) {
+// place chooses nodes, and counts the sandboxes against them until they next report.
+func (f *fleet) place(request cluster.PlaceRequest, now time.Time) (cluster.Placement, reason) {
 	for _, id := range request.Not {
 		if n := f.nodes[id]; n != nil {
 			f.unsend(n, request.Source)
@@ -89,7 +89,7 @@ type remembered struct {
 	until time.Time
 }
 
-func (f *Fleet) remember(source cluster.Source, needs vmm.Needs, now time.Time) {
+func (f *fleet) remember(source cluster.Source, needs vmm.Needs, now time.Time) {
 	if source == 0 {
 		return
 	}
@@ -102,8 +102,8 @@ func (f *Fleet) remember(source cluster.Source, needs vmm.Needs, now time.Time) 
 	f.needs[source] = remembered{needs, now.Add(needsFor)}
 }
 
-func (f *Fleet) share(request cluster.PlaceRequest, now time.Time) (cluster.Placement, Reason) {
-	shares, why := []cluster.Share{}, Nowhere
+func (f *fleet) share(request cluster.PlaceRequest, now time.Time) (cluster.Placement, reason) {
+	shares, why := []cluster.Share{}, nowhere
 	part := max(1, request.Count/countParts)
 	for left := max(request.Count, 1); left > 0; {
 		count := min(left, part)
@@ -112,7 +112,7 @@ func (f *Fleet) share(request cluster.PlaceRequest, now time.Time) (cluster.Plac
 			break
 		}
 		if n.room() == 0 {
-			why = Full
+			why = full
 		} else if count = min(count, n.room()); len(shares) == 0 {
 			why = n.holds[request.Source].nearness
 		}
@@ -129,7 +129,7 @@ func (f *Fleet) share(request cluster.PlaceRequest, now time.Time) (cluster.Plac
 		}
 	}
 	if len(shares) == 0 && slices.ContainsFunc(f.unheard, func(n *node) bool { return n.suits(&request) }) {
-		why = Unsure
+		why = unsure
 	}
 	return cluster.Placement{Shares: shares}, why
 }
@@ -139,7 +139,7 @@ func (n *node) suits(request *cluster.PlaceRequest) bool {
 }
 
 // choose gives the node, of a sample, that has room for the most of the sandboxes, and among equals the cheapest.
-func (f *Fleet) choose(request *cluster.PlaceRequest, count int) (best *node) {
+func (f *fleet) choose(request *cluster.PlaceRequest, count int) (best *node) {
 	f.sample = f.sample[:0]
 	f.sampleHolders(request)
 	f.sampleFleet(request, func(c *class) pool { return c.roomy })
@@ -149,7 +149,7 @@ func (f *Fleet) choose(request *cluster.PlaceRequest, count int) (best *node) {
 	var most int
 	var least float64
 	for _, n := range f.sample {
-		fit, cost := min(n.room(), count), n.load(f.Copies)+distance[n.holds[request.Source].nearness]
+		fit, cost := min(n.room(), count), n.load(f.copies)+distance[n.holds[request.Source].nearness]
 		if best == nil || fit > most || fit == most && cost < least {
 			best, most, least = n, fit, cost
 		}
@@ -157,7 +157,7 @@ func (f *Fleet) choose(request *cluster.PlaceRequest, count int) (best *node) {
 	return best
 }
 
-func (f *Fleet) sampleHolders(request *cluster.PlaceRequest) {
+func (f *fleet) sampleHolders(request *cluster.PlaceRequest) {
 	holders := f.holders[request.Source]
 	for i := range f.draw(len(holders), holderSample) {
 		if n := holders[i]; n.pool == &n.class.roomy && n.suits(request) {
@@ -167,7 +167,7 @@ func (f *Fleet) sampleHolders(request *cluster.PlaceRequest) {
 }
 
 // sampleFleet draws from one pool of each class that meets the needs. It finds a node if there is one.
-func (f *Fleet) sampleFleet(request *cluster.PlaceRequest, of func(*class) pool) {
+func (f *fleet) sampleFleet(request *cluster.PlaceRequest, of func(*class) pool) {
 	pools, total := make([]pool, 0, 8), 0
 	for _, c := range f.classes {
 		if c.meets(request.Needs) {
@@ -190,7 +190,7 @@ func (f *Fleet) sampleFleet(request *cluster.PlaceRequest, of func(*class) pool)
 }
 
 // draw yields up to count different numbers below n, evenly spaced from a random start by a random step.
-func (f *Fleet) draw(n, count int) func(yield func(int) bool) {
+func (f *fleet) draw(n, count int) func(yield func(int) bool) {
 	return func(yield func(int) bool) {
 		if n == 0 {
 			return

@@ -51,7 +51,7 @@ func (s *Scheduler) catchUp() {
 	if !view.Loaded || s.life.Err() != nil {
 		return
 	}
-	s.fleet.Copies = max(1, len(view.Schedulers))
+	s.fleet.copies = max(1, len(view.Schedulers))
 	for id, m := range s.members {
 		if _, ok := view.Node(id); !ok {
 			s.dismiss(m)
@@ -82,7 +82,7 @@ func (s *Scheduler) update(node directory.Node) {
 		default:
 		}
 	}
-	s.fleet.Set(node)
+	s.fleet.set(node)
 	if node.Dead {
 		s.count(m, nil)
 	}
@@ -92,7 +92,7 @@ func (s *Scheduler) dismiss(m *member) {
 	m.end()
 	s.noteAsked(m, time.Now())
 	s.count(m, nil)
-	s.fleet.Remove(m.id)
+	s.fleet.remove(m.id)
 	delete(s.members, m.id)
 }
 
@@ -161,7 +161,7 @@ func (s *Scheduler) beginPoll(m *member, called time.Time) (_ directory.Node, _ 
 		m.known = 0
 		return node, cluster.ReportRequest{}, false
 	}
-	s.fleet.Asking(m.id)
+	s.fleet.asking(m.id)
 	request := cluster.ReportRequest{Known: m.known}
 	if s.unasked == 0 {
 		request.Elsewhere = make(cluster.Use, len(s.used))
@@ -186,12 +186,12 @@ func (s *Scheduler) endPoll(m *member, start time.Time, report cluster.Report, e
 		return false
 	case err != nil: // what it last used still counts: it may be running yet
 		s.metrics.missed.Inc()
-		s.fleet.Missed(m.id)
+		s.fleet.missed(m.id)
 	default:
 		s.metrics.reported.Inc()
 		m.reportedAt = time.Now()
 		s.count(m, report.Used)
-		s.fleet.Reported(m.id, report, m.reportedAt)
+		s.fleet.reported(m.id, report, m.reportedAt)
 	}
 	return changed
 }

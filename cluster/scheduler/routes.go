@@ -31,7 +31,7 @@ func failure(code int, format string, args ...any) error {
 	return &link.Failure{Code: code, Message: fmt.Sprintf(format, args...)}
 }
 
-func (s *Scheduler) handler() fasthttp.RequestHandler {
+func (s *Scheduler) routes() *router.Router {
 	r := router.New()
 	r.RedirectTrailingSlash, r.RedirectFixedPath, r.HandleOPTIONS = false, false, false
 	r.NotFound = handler(func(c *fasthttp.RequestCtx) error {
@@ -53,7 +53,7 @@ func (s *Scheduler) handler() fasthttp.RequestHandler {
 	r.POST("/nodes/{id}/dead", operator(s.onNode(s.declareDead)))
 	r.DELETE("/nodes/{id}", operator(s.onNode(s.removeNode)))
 	r.POST(cluster.RoutePlace, forMembers(s.onceReady(infallible(link.Handler(s.place)))).serve)
-	return r.Handler
+	return r
 }
 
 // forMembers relies on the handshake, which only those with the secret complete.

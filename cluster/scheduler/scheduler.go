@@ -58,7 +58,7 @@ type Scheduler struct {
 
 	mu      sync.Mutex
 	members map[string]*member
-	fleet   *Fleet
+	fleet   *fleet
 	used    cluster.Use // the sum of the members'
 	unasked int
 }
@@ -68,7 +68,7 @@ func New(cfg Config) *Scheduler {
 	cfg.PollEvery = cmp.Or(cfg.PollEvery, time.Second)
 	s := &Scheduler{
 		cfg: cfg, self: link.Peer{ID: ident.New(), Address: cfg.Address},
-		members: map[string]*member{}, fleet: NewFleet(rand.Uint64()), used: cluster.Use{},
+		members: map[string]*member{}, fleet: newFleet(rand.Uint64()), used: cluster.Use{},
 	}
 	s.metrics = newMetrics(s)
 	return s
@@ -83,7 +83,7 @@ func (s *Scheduler) Serve(ctx context.Context, l net.Listener) {
 	s.life, end = context.WithCancel(context.WithoutCancel(ctx))
 	defer s.workers.Wait()
 	defer end()
-	defer serve(l, s.cfg.Secret.Server(s.self.ID), s.handler())()
+	defer serve(l, s.cfg.Secret.Server(s.self.ID), s.routes().Handler)()
 
 	s.workers.Go(s.followMembers)
 	for !s.surveyed.Load() {
@@ -102,10 +102,10 @@ func (s *Scheduler) place(_ *fasthttp.RequestCtx, request cluster.PlaceRequest) 
 		return cluster.Placement{}, failure(fasthttp.StatusBadRequest, "count must be from 0 to %d, not %d", maxCount, request.Count)
 	}
 	s.mu.Lock()
-	placement, why := s.fleet.Place(request, time.Now())
+	placement, why := s.fleet.place(request, time.Now())
 	s.mu.Unlock()
 	s.metrics.placements[why].Inc()
-	if why == Unsure { // the caller may know better: it can be this copy that is cut off
+	if why == unsure { // the caller may know better: it can be this copy that is cut off
 		return placement, failure(fasthttp.StatusServiceUnavailable, "no node that would do has answered this scheduler")
 	}
 	return placement, nil
