@@ -18,6 +18,7 @@ tags:
   - {name: images}
   - {name: teams}
   - {name: node, description: "These take the server's own key. A team's key gets a 403."}
+  - {name: cluster, description: "A cluster's gateways and schedulers serve these, to the operator's key. A single server gives a 404."}
 
 paths:
   /health:
@@ -749,6 +750,50 @@ paths:
       summary: Give up all that a server which is gone for good had held, its paused sandboxes included
       responses: *nothing
 
+  /nodes:
+    get:
+      operationId: listNodes
+      tags: [cluster]
+      summary: List the nodes, as they last reported
+      responses:
+        "200": {description: The nodes, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Node"}}}}}
+        4XX: *refused
+        5XX: *failed
+  /nodes/{nodeID}:
+    parameters: &oneNode [{name: nodeID, in: path, required: true, description: "A node's id, the start of one, or its host's name", schema: *text}]
+    get:
+      operationId: getNode
+      tags: [cluster]
+      summary: Ask a node for a report, and describe it
+      responses: &node
+        "200": {description: The node, content: {application/json: {schema: {$ref: "#/components/schemas/Node"}}}}
+        4XX: *refused
+        5XX: *failed
+    delete:
+      operationId: removeNode
+      tags: [cluster]
+      summary: Take a node out of the cluster. It is a 409 while the node has its lease, or a paused sandbox that can still move
+      responses: *nothing
+  /nodes/{nodeID}/drain:
+    parameters: *oneNode
+    post:
+      operationId: drainNode
+      tags: [cluster]
+      summary: Have a node take no sandbox, and move those that it has to others. The reply does not wait for that
+      responses: *node
+    delete:
+      operationId: undrainNode
+      tags: [cluster]
+      summary: Let a node take sandboxes again
+      responses: *node
+  /nodes/{nodeID}/dead:
+    parameters: *oneNode
+    post:
+      operationId: declareNodeDead
+      tags: [cluster]
+      summary: Give up a node and all that was running on it. It is a 409 while the node has its lease
+      responses: *node
+
 components:
   securitySchemes:
     key: {type: apiKey, in: header, name: X-API-Key}
@@ -1041,6 +1086,25 @@ components:
               sharedBytes: *integer
               swappedBytes: *integer
               held: *flag
+    Node:
+      type: object
+      required: [nodeID, host, address, status, memoryBytes, freeBytes, cpuCount, idleCPUs, running, paused, lost]
+      properties:
+        nodeID: *text
+        host: *text
+        address: *text
+        status: {enum: [ready, draining, unreachable, dead]}
+        reportedAt: {type: string, format: date-time, description: "The time of the report that the figures are from. With none, they are zero"}
+        memoryBytes: *count
+        freeBytes: {type: integer, description: What starts may take before the next has to wait}
+        cpuCount: *count
+        idleCPUs: *number
+        running: *count
+        paused: *count
+        lost: *count
+        vmms: {type: object, additionalProperties: *texts, description: "The releases whose snapshots each VMM restores. An empty list is any"}
+        drained: {type: boolean, description: "It is draining, and has no running or paused sandbox left"}
+        stuck: {type: string, description: Why a sandbox that was to leave has not}
     Amount: {type: object, required: [objects, bytes], properties: {objects: *count, bytes: *count}}
     Storage:
       type: object

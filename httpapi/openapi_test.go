@@ -23,6 +23,9 @@ func TestTheOpenAPIFileHasEveryRouteAndNoOther(t *testing.T) {
 	described := map[string]bool{}
 	for path, item := range file.Paths {
 		delete(item, "parameters")
+		if strings.HasPrefix(path, "/nodes") { // a scheduler's
+			continue
+		}
 		for method := range item {
 			described[strings.ToUpper(method)+" "+pathParameter.ReplaceAllString(path, "{}")] = true
 		}

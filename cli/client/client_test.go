@@ -68,7 +68,7 @@ func (r routes) run(t *testing.T, args ...string) (string, error) {
 
 func execute(t *testing.T, input string, args ...string) (string, error) {
 	root := &cobra.Command{Use: "aenv", SilenceUsage: true}
-	root.AddCommand(append(append(SandboxCommands(), TemplateCommands()...), AuthCommand())...)
+	root.AddCommand(append(append(SandboxCommands(), TemplateCommands()...), AuthCommand(), NodeCommand())...)
 	session.AddFlags(root)
 	var out strings.Builder
 	root.SetIn(strings.NewReader(input))

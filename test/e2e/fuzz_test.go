@@ -16,7 +16,7 @@ import (
 
 var (
 	fuzzSeed    = flag.Int("schemathesis.seed", 1, "what TestSchemathesis draws its requests from")
-	operationID = regexp.MustCompile(`operationId: (\w+)`)
+	operationID = regexp.MustCompile(`operationId: (\w+)(\s+tags: \[cluster\])?`)
 )
 
 func TestSchemathesis(t *testing.T) {
@@ -34,7 +34,7 @@ func TestSchemathesis(t *testing.T) {
 	}
 	file, dir := filepath.Join(root, "docs/openapi.yaml"), t.TempDir()
 	cmd := exec.CommandContext(t.Context(), filepath.Join(root, ".cache/schemathesis/bin/schemathesis"),
-		"--config-file", filepath.Join(root, "test/fuzz/schemathesis.toml"), "run", file, "--url", s.URL, "--no-color",
+		"--config-file", filepath.Join(root, "test/fuzz/schemathesis.toml"), "run", file, "--url", s.URL, "--no-color", "--exclude-tag", "cluster",
 		"--phases", phases, "--max-examples", fmt.Sprint(examples), "--seed", fmt.Sprint(*fuzzSeed),
 		"--checks", "not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,response_schema_conformance")
 	cmd.Dir = dir
@@ -53,7 +53,7 @@ func TestSchemathesis(t *testing.T) {
 	described, err := os.ReadFile(file)
 	must(t, err)
 	for _, match := range operationID.FindAllStringSubmatch(string(described), -1) {
-		if !strings.Contains("\n"+string(tally), "\n"+match[1]+" 2") && !slices.Contains(unserved, match[1]) {
+		if match[2] == "" && !strings.Contains("\n"+string(tally), "\n"+match[1]+" 2") && !slices.Contains(unserved, match[1]) {
 			t.Errorf("%s never succeeded, so only its refusals were tried", match[1])
 		}
 	}
