@@ -7,9 +7,13 @@ import (
 	"agentenv/internal/version"
 )
 
-func init() {
+// buildInfo is in the default registry, which is a node's.
+var buildInfo = func() prometheus.Gauge {
 	build := version.This()
-	promauto.NewGaugeVec(prometheus.GaugeOpts{
+	gauge := promauto.NewGauge(prometheus.GaugeOpts{
 		Name: "aenv_build_info", Help: "Always 1. The labels say which build is running.",
-	}, []string{"version", "commit"}).WithLabelValues(build.Version, build.Commit).Set(1)
-}
+		ConstLabels: prometheus.Labels{"version": build.Version, "commit": build.Commit},
+	})
+	gauge.Set(1)
+	return gauge
+}()

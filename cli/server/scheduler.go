@@ -40,7 +40,9 @@ func schedulerCommand() *cobra.Command {
 			return err
 		}
 		slog.Info("serving", "url", "http://"+address)
-		scheduler.New(scheduler.Config{Directory: members, Secret: secret, Address: address, FailoverAfter: *failoverAfter}).Serve(cmd.Context(), l)
+		s := scheduler.New(scheduler.Config{Directory: members, Secret: secret, Address: address, FailoverAfter: *failoverAfter})
+		s.Metrics().MustRegister(buildInfo)
+		s.Serve(cmd.Context(), l)
 		return nil
 	}
 	return cmd

@@ -49,6 +49,9 @@ func newMetrics(s *Scheduler) *metrics {
 	return m
 }
 
+// Metrics is the registry that /metrics serves.
+func (s *Scheduler) Metrics() prometheus.Registerer { return s.metrics.registry }
+
 func (m *metrics) handler() fasthttp.RequestHandler {
 	return fasthttpadaptor.NewFastHTTPHandler(promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{}))
 }
