@@ -218,24 +218,3 @@ func (n *Network) Close() error {
 	}
 	return errors.Join(closing.Wait(), n.disown(), n.life.teardown.Run())
 }
-
-// Check reports whether this kernel, and this process's privileges, can run
-// sandbox networks. It builds one in a namespace that it then throws away.
-func Check() error {
-	scratch, err := namespace.New()
-	if err != nil {
-		return err
-	}
-	defer scratch.Close()
-	return namespace.Do(scratch, func() error {
-		if err := setUp("lo"); err != nil {
-			return err
-		}
-		n, err := Open(Config{})
-		if err != nil {
-			return err
-		}
-		_, err = n.Attach(os.Geteuid())
-		return errors.Join(err, n.Close())
-	})
-}

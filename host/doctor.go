@@ -53,35 +53,38 @@ func (m *machine) doctor(ctx context.Context, o Options) []Finding {
 	device := func(d device) check {
 		return func(ctx context.Context, _ Options) Finding { return m.checkDevice(ctx, d) }
 	}
-	for _, c := range []struct {
+	type named struct {
 		name string
 		run  check
-	}{
+	}
+	checks := []named{
 		{"root", m.checkRoot},
 		{"architecture", m.checkArchitecture},
 		{"kernel", m.checkKernel},
 		{"KVM", m.checkKVM},
 		{"Firecracker", m.checkFirecracker},
 		{"QEMU", m.checkQEMU},
-		{"ublk", device(ublkDevice)},
+		{"ublk", m.checkUblk},
 		{"FUSE", device(fuseDevice)},
 		{"tun", device(tunDevice)},
 		{"eBPF", m.checkEBPF},
+		{"forwarding", m.checkForwarding},
+		{"cgroups", m.checkCgroups},
 		{"guest assets", m.checkGuest},
 		{"mke2fs", m.checkMke2fs},
+		{"home", m.checkHome},
 		{"free disk", checkDisk},
 		{"open files", checkOpenFiles},
 		{"swap", m.checkSwap},
 		{"KSM", m.checkKSM},
 		{"PSI", m.checkPressure},
-	} {
-		f := c.run(ctx, o)
-		f.Name = c.name
-		findings = append(findings, f)
 	}
 	if o.Network.IsValid() && m.uid == 0 { // only root may read the rules
-		f := m.checkFirewall(ctx, o)
-		f.Name = "firewall"
+		checks = append(checks, named{"network", m.checkRange}, named{"firewall", m.checkFirewall})
+	}
+	for _, c := range checks {
+		f := c.run(ctx, o)
+		f.Name = c.name
 		findings = append(findings, f)
 	}
 	return findings

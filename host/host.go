@@ -23,6 +23,7 @@ import (
 	"agentenv/host/guest"
 	"agentenv/host/internal/distro"
 	"agentenv/host/internal/run"
+	"agentenv/internal/cgroup"
 )
 
 // The values of Options.VMM.
@@ -34,8 +35,8 @@ const (
 
 // Options say where things go and which VMM the server will use.
 type Options struct {
-	// GuestDir holds the guest's assets, and BinDir the downloaded programs.
-	GuestDir, BinDir string
+	// Home holds the server's state, GuestDir the guest's assets, and BinDir the downloaded programs.
+	Home, GuestDir, BinDir string
 	// Envd is the path of the static aenv-envd binary.
 	Envd string
 	// VMM is auto (also when empty), firecracker or qemu.
@@ -43,8 +44,12 @@ type Options struct {
 	// FirecrackerURL is the base of Firecracker's releases. It defaults to the official one.
 	FirecrackerURL string
 	// Network, if set, is the address range of sandboxes. Doctor then checks
-	// that the host's firewall lets their traffic through.
+	// that it is free, and that the host's firewall lets their traffic through.
 	Network netip.Prefix
+	// Serving says that the server is running, and so holds that range.
+	Serving bool
+	// NeedsUblk says that the server may not fall back on FUSE for disks.
+	NeedsUblk bool
 	// Swap and KSM are the server's settings for reclaim.
 	Swap balloon.Swap
 	KSM  bool
@@ -72,6 +77,8 @@ type machine struct {
 
 	kvm        func() error
 	ebpf       func() error
+	cgroups    func() error
+	freeRange  func(netip.Prefix) error
 	firewall   func(netip.Prefix) error
 	lookPath   func(program string) (string, error) // on PATH
 	findSystem func(program string) (string, error) // in the system's directories
@@ -92,6 +99,8 @@ func thisMachine() *machine {
 		root:       "/",
 		kvm:        KVM,
 		ebpf:       ebpf.Check,
+		cgroups:    cgroup.Check,
+		freeRange:  ebpf.CheckRange,
 		firewall:   ebpf.CheckFirewall,
 		lookPath:   exec.LookPath,
 		findSystem: run.Find,

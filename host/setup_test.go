@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -49,7 +50,8 @@ func newTestHost(t *testing.T) *testHost {
 	find := func(program string) (string, error) { return exec.LookPath(h.path("usr/bin/" + program)) }
 	h.machine = &machine{
 		arch: "x86_64", release: "6.12.0-1-amd64", distro: bookworm, root: t.TempDir(),
-		kvm: func() error { return h.kvmErr }, ebpf: func() error { return nil },
+		kvm: func() error { return h.kvmErr }, ebpf: func() error { return nil }, cgroups: func() error { return nil },
+		freeRange: func(netip.Prefix) error { return nil }, firewall: func(netip.Prefix) error { return nil },
 		lookPath: find, findSystem: find,
 		modprobe: h.loadModule, install: h.addPackages, inspect: h.inspectGuest,
 		build: func(context.Context, string, string, guest.Extras, io.Writer) (guest.Assets, error) {
@@ -63,7 +65,7 @@ func newTestHost(t *testing.T) *testHost {
 	h.put("usr/bin/jailer", "")
 	h.put("etc/modules-load.d/modules.conf", "")
 	h.options = Options{
-		GuestDir: h.path("home/guest"), BinDir: h.path("home/bin"), Envd: h.put("envd", ""),
+		Home: h.path("home"), GuestDir: h.path("home/guest"), BinDir: h.path("home/bin"), Envd: h.put("envd", ""),
 		FirecrackerURL: h.server.URL, Progress: &h.log,
 	}
 	return h

@@ -35,6 +35,13 @@ func (s *admissionSettings) check() error {
 	return nil
 }
 
+func checkReserve(total, reserve int64) error {
+	if 4*reserve > total {
+		return fmt.Errorf("the node has %d MiB, and needs at least four times its memory-reserve-mb of %d", total>>20, reserve>>20)
+	}
+	return nil
+}
+
 func (n *node) startAdmission(context.Context) error {
 	meter, err := hostmem.Open()
 	if err != nil {
@@ -54,8 +61,8 @@ func (n *node) startAdmission(context.Context) error {
 		return err
 	}
 	status := n.gate.Status()
-	if 4*status.Reserve > status.Total {
-		return fmt.Errorf("the node has %d MiB, and needs at least four times its memory-reserve-mb of %d", status.Total>>20, status.Reserve>>20)
+	if err := checkReserve(status.Total, status.Reserve); err != nil {
+		return err
 	}
 	slog.Info("memory is watched", "totalMiB", status.Total>>20, "availableMiB", status.Available>>20, "reserveMiB", status.Reserve>>20, "cgroup", status.Cgroup)
 	if err := prometheus.Register(n.gate); err != nil {

@@ -82,6 +82,7 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 		n.openState,
 		n.startReclaim,
 		n.startAdmission,
+		n.exportHoldings,
 		n.adopt,
 		n.chooseVMM,
 		n.serve,
@@ -198,7 +199,7 @@ func (n *node) openStorage(ctx context.Context) error {
 	n.storage, err = storage.Start(ctx, storage.Config{
 		Dirs: storage.Dirs(n.home), Mirrors: n.mirrors, Frontend: n.disk, Keep: running,
 		// The storage process may have to be started again after an upgrade has replaced the file.
-		Command:      []string{"/proc/self/exe", storageCommandName},
+		Command:      append([]string{"/proc/self/exe", storageCommandName}, n.log.flags()...),
 		Repo:         n.repository.config(n.home, n.records.Node()),
 		Cache:        cache.Config{Dir: n.cacheDir, Limit: int64(n.cacheMB) << 20},
 		StagingBytes: cmp.Or(int64(n.stagingMB)<<20, n.memoryBytes/2),

@@ -2,7 +2,6 @@ package server
 
 import (
 	"errors"
-	"log/slog"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -12,7 +11,7 @@ import (
 // role is the settings of a cluster's process that is no node, and so has no home.
 type role struct {
 	config, listen string
-	logLevel       slog.Level
+	log            logSettings
 	cluster        clusterSettings
 }
 
@@ -23,14 +22,14 @@ func newRole(cmd *cobra.Command, listen, aboutListen string) *role {
 	f.StringVar(&r.listen, "listen", listen, aboutListen)
 	r.cluster.define(f)
 	f.Lookup("etcd").Usage = "`URLs` of the cluster's etcd"
-	f.TextVar(&r.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
+	r.log.define(f)
 	cmd.Long += "\n\nEach setting is also a variable (--etcd-prefix is AENV_ETCD_PREFIX) and a key of\n" +
 		"the configuration file (etcd_prefix). A flag beats a variable, which beats the file."
 	cmd.PreRunE = func(*cobra.Command, []string) error {
 		if err := r.load(f, os.LookupEnv, cmd.Name()); err != nil {
 			return err
 		}
-		logFrom(r.logLevel)
+		r.log.apply()
 		return nil
 	}
 	return r

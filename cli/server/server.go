@@ -4,7 +4,6 @@ package server
 
 import (
 	"context"
-	"log/slog"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -31,7 +30,7 @@ func Commands() (commands []*cobra.Command) {
 			if err := s.load(flags, os.LookupEnv); err != nil {
 				return err
 			}
-			logFrom(s.logLevel)
+			s.log.apply()
 			return nil
 		}
 		for _, sub := range cmd.Commands() {
@@ -42,20 +41,20 @@ func Commands() (commands []*cobra.Command) {
 	return append(commands, schedulerCommand(), storageCommand())
 }
 
-func logFrom(level slog.Level) {
-	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
-}
-
 const storageCommandName = "storage-process"
 
-// storageCommand takes no settings, and no signal stops it: the server does,
+// storageCommand takes only the log's settings, and no signal stops it: the server does,
 // once the guests that depend on it are safe.
 func storageCommand() *cobra.Command {
-	return &cobra.Command{
+	var log logSettings
+	cmd := &cobra.Command{
 		Use:    storageCommandName,
 		Hidden: true,
+		PreRun: func(*cobra.Command, []string) { log.apply() },
 		RunE:   func(_ *cobra.Command, args []string) error { return storage.Serve(args, streaming) },
 	}
+	log.define(cmd.Flags())
+	return cmd
 }
 
 // streaming lets the storage process read the layers of streamed images.

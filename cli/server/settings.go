@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"maps"
 	"net"
 	"net/netip"
@@ -46,7 +45,7 @@ type settings struct {
 	cacheDir               string
 	network                netip.Prefix
 	dns                    []string
-	logLevel               slog.Level
+	log                    logSettings
 	pools                  machine.Pools
 	repository             repoSettings
 	reclaim                reclaimSettings
@@ -93,7 +92,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	s.limits.define(f)
 	s.cluster.define(f)
 	s.member.define(f)
-	f.TextVar(&s.logLevel, "log-level", slog.LevelInfo, "least `level` to log: debug, info, warn or error")
+	s.log.define(f)
 }
 
 // load fills in, from variables and then the file, the flags that were not given.

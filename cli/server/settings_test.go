@@ -55,6 +55,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		"base_cpus = 0":                 "base-cpus must be",
 		"request_rate = -1":             "request-rate must be",
 		"listen = '8000'":               "HOST:PORT",
+		"log_format = 'xml'":            "text or json",
 		"vmm = 'xen'":                   "vmm must be",
 		"dns = ['a.example']":           "dns must hold",
 		"domain = 'http://a.example'":   "no scheme",

@@ -17,12 +17,8 @@ const serverLeaf = "aenv-server"
 // delegate makes a v2 controller available to the children of tree.
 func delegate(tree Place, controller string) error {
 	own := tree.parent()
-	available, err := os.ReadFile(own.file("cgroup.controllers"))
-	if err != nil {
+	if err := own.offers(controller); err != nil {
 		return err
-	}
-	if !slices.Contains(strings.Fields(string(available)), controller) {
-		return fmt.Errorf("it is not delegated to %s", own.Dir)
 	}
 	// Unlike memory, cpu and pids are accepted beside processes, and would leave the children unusable.
 	if _, err := os.Stat(own.file("cgroup.type")); err == nil { // which the root lacks

@@ -70,9 +70,7 @@ func Open(record string) (*Tree, error) {
 		}
 	}
 	for controller, place := range own {
-		if !place.V1 && filepath.Base(place.Dir) == serverLeaf {
-			place = place.parent()
-		}
+		place = place.aboveServer()
 		t.places[controller] = place.child(name)
 		if dir := place.file(name); !slices.Contains(t.dirs, dir) {
 			t.dirs = append(t.dirs, dir)
@@ -98,7 +96,7 @@ func (t *Tree) Lacking() error { return t.lacking }
 func (t *Tree) enable(controller string) error {
 	place, mounted := t.places[controller]
 	if !mounted {
-		return errors.New("no cgroup hierarchy with it is mounted")
+		return errNotMounted
 	}
 	if err := os.Mkdir(place.Dir, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err

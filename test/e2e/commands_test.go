@@ -36,6 +36,29 @@ func TestServeProvesItself(t *testing.T) {
 	equal(t, len(findings) > 5, true)
 }
 
+func TestLogsInJSON(t *testing.T) {
+	slow(t)
+	s := newServer(t)
+	s.stop()
+	must(t, os.Remove(s.path("server.log")))
+	s.args = []string{"--log-format", "json"}
+	s.launch()
+	eventually(t, func() error { return s.try("GET", "/ready", nil) })
+	b := s.create(nil)
+	b.pause()
+	equal(t, s.metric("aenv_sandboxes", "state", "paused"), 1)
+	b.kill()
+	var life []string
+	for line := range strings.Lines(s.read("server.log")) {
+		var record struct{ Msg, Sandbox string }
+		must(t, json.Unmarshal([]byte(line), &record))
+		if record.Sandbox == b.ID {
+			life = append(life, record.Msg)
+		}
+	}
+	equal(t, life, []string{"sandbox created", "sandbox paused", "sandbox killed"})
+}
+
 func TestBench(t *testing.T) {
 	slowInLab(t)
 	s := &server{t: t, vmm: testenv.VMM(t), home: t.TempDir()}
