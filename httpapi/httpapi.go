@@ -98,7 +98,7 @@ func New(ctx context.Context, cfg Config) fasthttp.RequestHandler {
 		if err := s.checkRate(c); err != nil {
 			return err
 		}
-		if feature := missingFeature(string(c.URI().PathOriginal())); feature != "" {
+		if feature := MissingFeature(string(c.URI().PathOriginal())); feature != "" {
 			return unsupported(feature)
 		}
 		s.handle(c)

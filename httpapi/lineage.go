@@ -26,15 +26,15 @@ func (s *server) lineage(c *fasthttp.RequestCtx) error {
 	tree := lineage.Merge(members)
 	if c.QueryArgs().Has("id") {
 		id := query(c, "id")
-		if tree = tree.Around(called(id, entries)); len(tree) == 0 {
+		if tree = tree.Around(Called(id, entries)); len(tree) == 0 {
 			return fail(fasthttp.StatusNotFound, "no sandbox, snapshot or template, nor an ancestor of one, is called %.200q", id)
 		}
 	}
 	return reply(c, fasthttp.StatusOK, tree)
 }
 
-// called matches the nodes that id stands for now, or once stood for.
-func called(id string, entries []template.Entry) func(lineage.Node) bool {
+// Called matches the nodes that id stands for now, or once stood for.
+func Called(id string, entries []template.Entry) func(lineage.Node) bool {
 	ref, badRef := template.ParseRef(id)
 	builds := map[string]bool{} // a node shows only one of a build's tags
 	for _, e := range entries {

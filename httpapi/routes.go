@@ -111,7 +111,8 @@ var missingFeatures = []struct {
 	{path: regexp.MustCompile(`^/secrets(/|$)`), name: "secrets"},
 }
 
-func missingFeature(path string) string {
+// MissingFeature names what a path is for, if that is one of those.
+func MissingFeature(path string) string {
 	for _, f := range missingFeatures {
 		if f.path.MatchString(path) {
 			return f.name

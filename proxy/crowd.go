@@ -25,10 +25,7 @@ func (s *Server) makeRoomLocked() bool {
 	}
 	looked := 0
 	for c := range s.clients {
-		if c.state.CompareAndSwap(waiting, dropped) {
-			_ = c.tcp.SetLinger(-1) // its last reply may still be on its way
-			c.tcp.Close()
-			delete(s.clients, c)
+		if s.dropLocked(c) {
 			return true
 		}
 		if looked++; looked == lookAtMost {
@@ -36,6 +33,17 @@ func (s *Server) makeRoomLocked() bool {
 		}
 	}
 	return false
+}
+
+// dropLocked hangs up on a client, unless it has a request under way.
+func (s *Server) dropLocked(c *client) bool {
+	if !c.state.CompareAndSwap(waiting, dropped) {
+		return false
+	}
+	_ = c.tcp.SetLinger(-1) // its last reply may still be on its way
+	c.tcp.Close()
+	delete(s.clients, c)
+	return true
 }
 
 // turnAway says why, if that takes no handshake. A new socket takes so little at once.

@@ -92,6 +92,7 @@ type Server struct {
 	counts     counts
 	lanes      lanes
 	capacity   int
+	draining   atomic.Bool
 
 	life     context.Context // ends with Close
 	end      context.CancelFunc
@@ -330,6 +331,9 @@ func (s *Server) serveAPI(c *client) bool {
 		allowRequest(&c.ctx)
 	} else {
 		s.api(&c.ctx)
+	}
+	if s.draining.Load() {
+		c.ctx.Response.SetConnectionClose()
 	}
 	return c.send()
 }

@@ -25,6 +25,10 @@ type limitSettings struct {
 func (s *limitSettings) define(f *pflag.FlagSet) {
 	f.IntVar(&s.RequestRate, "request-rate", 10_000, "most API requests a second from one team, which may make 10 seconds' worth at once; 0 is no limit")
 	f.IntVar(&s.UploadMB, "max-upload-mb", 64<<10, "largest build context or image archive, in MiB; 0 leaves only the limit of half the free disk")
+	s.defineConnections(f)
+}
+
+func (s *limitSettings) defineConnections(f *pflag.FlagSet) {
 	f.IntVar(&s.connections, "max-connections", 0, "most connections to the API and the proxy together (default a third of the limit on open files, up to 100000)")
 }
 

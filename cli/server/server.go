@@ -38,7 +38,7 @@ func Commands() (commands []*cobra.Command) {
 		}
 		commands = append(commands, cmd)
 	}
-	return append(commands, schedulerCommand(), storageCommand())
+	return append(commands, gatewayCommand(), schedulerCommand(), storageCommand())
 }
 
 const storageCommandName = "storage-process"

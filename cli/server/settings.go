@@ -64,9 +64,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	f.StringVar(&s.config, "config", "", "TOML `file` of settings (default HOME/aenv.toml, if it exists)")
 	f.StringVar(&s.guestDir, "guest-dir", "", "`directory` of the guest's kernel and images, which servers may share (default HOME/guest)")
 	f.StringVar(&s.listen, "listen", "127.0.0.1:8000", "`address` of the API and the proxy")
-	f.StringVar(&s.domain, "domain", "", "`host[:port]` that sandboxes' host names end in (default localhost and the listening port)")
-	f.StringVar(&s.tlsCert, "tls-cert", "", "PEM `file` of a certificate for *.DOMAIN and its chain, which makes the port speak TLS")
-	f.StringVar(&s.tlsKey, "tls-key", "", "PEM `file` of that certificate's key")
+	s.defineNames(f)
 	f.StringVar(&s.vmm, "vmm", host.VMMAuto, "`VMM` of new sandboxes: auto, firecracker or qemu")
 	f.StringVar(&s.disk, "disk", storage.FrontendAuto, "`way` to serve disks: auto, ublk or fuse")
 	f.StringVar(&s.firecrackerURL, "firecracker-url", host.DefaultFirecrackerURL, "base `URL` of Firecracker's releases")
@@ -93,6 +91,13 @@ func (s *settings) define(f *pflag.FlagSet) {
 	s.cluster.define(f)
 	s.member.define(f)
 	s.log.define(f)
+}
+
+// defineNames defines what a port is known by, for a node or a gateway.
+func (s *settings) defineNames(f *pflag.FlagSet) {
+	f.StringVar(&s.domain, "domain", "", "`host[:port]` that sandboxes' host names end in (default localhost and the listening port)")
+	f.StringVar(&s.tlsCert, "tls-cert", "", "PEM `file` of a certificate for *.DOMAIN and its chain, which makes the port speak TLS")
+	f.StringVar(&s.tlsKey, "tls-key", "", "PEM `file` of that certificate's key")
 }
 
 // load fills in, from variables and then the file, the flags that were not given.
@@ -192,6 +197,18 @@ func checkListen(address string) error {
 	return nil
 }
 
+func (s *settings) checkNames() error {
+	switch {
+	case s.domain != "" && !validDomain.MatchString(s.domain):
+		return fmt.Errorf("domain must be a host name with no scheme, and perhaps a port, not %q", s.domain)
+	case (s.tlsCert == "") != (s.tlsKey == ""):
+		return errors.New("tls-cert and tls-key must be set together")
+	case s.tlsCert != "" && s.domain == "":
+		return errors.New("tls-cert needs domain: for a certificate for *.example.com, set it to example.com")
+	}
+	return nil
+}
+
 func (s *settings) check() error {
 	if err := checkListen(s.listen); err != nil {
 		return err
@@ -209,16 +226,10 @@ func (s *settings) check() error {
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
 	}
-	if err := errors.Join(s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check(), s.member.check(s.cluster, s.repository)); err != nil {
+	if err := errors.Join(s.checkNames(), s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check(), s.member.check(s.cluster, s.repository)); err != nil {
 		return err
 	}
 	switch {
-	case s.domain != "" && !validDomain.MatchString(s.domain):
-		return fmt.Errorf("domain must be a host name with no scheme, and perhaps a port, not %q", s.domain)
-	case (s.tlsCert == "") != (s.tlsKey == ""):
-		return errors.New("tls-cert and tls-key must be set together")
-	case s.tlsCert != "" && s.domain == "":
-		return errors.New("tls-cert needs domain: for a certificate for *.example.com, set it to example.com")
 	case !slices.Contains([]string{host.VMMAuto, host.VMMFirecracker, host.VMMQEMU}, s.vmm):
 		return fmt.Errorf("vmm must be auto, firecracker or qemu, not %q", s.vmm)
 	case !slices.Contains([]string{storage.FrontendAuto, storage.FrontendUblk, storage.FrontendFUSE}, s.disk):

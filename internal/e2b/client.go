@@ -17,6 +17,17 @@ import (
 type Client struct {
 	URL, Key string
 	HTTP     *http.Client
+	// Partial, if set, is called with the HeaderUnreachable of each successful reply to Call or List that has one.
+	Partial func(nodes string)
+}
+
+// HeaderUnreachable is how a gateway names the nodes that a reply had to do without, joined by commas.
+const HeaderUnreachable = "X-Unreachable-Nodes"
+
+func (c *Client) notePartial(resp *http.Response) {
+	if nodes := resp.Header.Get(HeaderUnreachable); nodes != "" && c.Partial != nil {
+		c.Partial(nodes)
+	}
 }
 
 // NewClient returns a client that goes to url directly, whatever proxy the environment names.
@@ -49,6 +60,7 @@ func (c *Client) Call(ctx context.Context, method, path string, in, out any) err
 		return err
 	}
 	defer resp.Body.Close()
+	c.notePartial(resp)
 	if out == nil {
 		_, err = io.Copy(io.Discard, resp.Body)
 		return err

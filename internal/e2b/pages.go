@@ -41,5 +41,6 @@ func (c *Client) page(ctx context.Context, path string, out any) (next string, e
 		return "", err
 	}
 	defer resp.Body.Close()
+	c.notePartial(resp)
 	return resp.Header.Get("X-Next-Token"), json.NewDecoder(resp.Body).Decode(out)
 }

@@ -54,6 +54,30 @@ func Merge(members []Member) Tree {
 			nodes[last.Node], exists[last.ID] = n, true
 		}
 	}
+	return arrange(nodes, exists)
+}
+
+// Join returns the tree of all the members of some trees, as of several servers.
+func Join(trees ...Tree) Tree {
+	nodes, exists := map[string]Node{}, map[string]bool{}
+	for _, n := range slices.Concat(trees...) {
+		known, ok := nodes[n.Node]
+		if !ok || n.Skipped < known.Skipped {
+			nodes[n.Node] = Node{Step: n.Step, Parent: n.Parent}
+		}
+	}
+	for _, n := range slices.Concat(trees...) {
+		if n.State != "" && n.State != Gone && n.State != RolledBack {
+			member := nodes[n.Node]
+			member.ID, member.State = n.ID, n.State
+			nodes[n.Node], exists[n.ID] = member, true
+		}
+	}
+	return arrange(nodes, exists)
+}
+
+// arrange gives the ancestors their states, and puts all in order. exists has the members' ids.
+func arrange(nodes map[string]Node, exists map[string]bool) Tree {
 	children := map[string][]Node{}
 	for _, n := range nodes {
 		switch {
