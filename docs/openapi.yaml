@@ -57,7 +57,13 @@ paths:
         - &byTemplate {name: template, in: query, description: "A template's id, or its name at create", schema: {type: string}}
         - &byStart {name: startedAfter, in: query, schema: &time {type: string, format: date-time}}
       responses:
-        "200": {description: The sandboxes, content: &listed {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/ListedSandbox"}}}}}
+        "200":
+          description: The sandboxes
+          headers:
+            X-Unreachable-Nodes: &without
+              description: "From a gateway, on any reply that takes several nodes: those that did not answer, joined by commas. Past 100, the last item is + and a count"
+              schema: {type: string}
+          content: &listed {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/ListedSandbox"}}}}
         4XX: *refused
         5XX: *failed
   /v2/sandboxes:
@@ -86,6 +92,7 @@ paths:
           headers:
             X-Next-Token: &next {description: Absent from the last page, schema: {type: string}}
             X-Total-Running: {description: The running sandboxes that match on all pages, schema: {type: integer}}
+            X-Unreachable-Nodes: *without
           content: *listed
         4XX: *refused
         5XX: *failed
@@ -518,9 +525,9 @@ paths:
     put:
       operationId: upload
       tags: [templates]
-      summary: Store a tar for a COPY, or an image's archive. A link's three parameters stand in for the key
+      summary: Store a tar for a COPY, or an image's archive. A link's parameters stand in for the key
       security: [{key: []}, {}]
-      parameters: [{name: expires, in: query, schema: *count}, {name: signature, in: query, schema: *text}, {name: keyID, in: query, schema: *text}]
+      parameters: [{name: expires, in: query, schema: *count}, {name: signature, in: query, schema: *text}, {name: keyID, in: query, schema: *text}, {name: node, in: query, schema: *text}]
       requestBody: {content: {application/octet-stream: {schema: {type: string, format: binary}}}}
       responses: *nothing
     head:
@@ -687,6 +694,8 @@ paths:
       operationId: nodeUsage
       tags: [node]
       summary: Give the node's memory, and what each running sandbox uses. No guest is woken
+      parameters:
+        - &ofNode {name: node, in: query, description: "Has a gateway ask this node: its id, the start of that, or its host's name. A single server ignores it", schema: *text}
       responses:
         "200": {description: The figures, content: {application/json: {schema: {$ref: "#/components/schemas/NodeUsage"}}}}
         4XX: *refused
@@ -696,12 +705,14 @@ paths:
       operationId: prometheus
       tags: [node]
       summary: Give metrics for Prometheus
+      parameters: [*ofNode]
       responses: {"200": {description: The metrics, content: {text/plain: {schema: *text}}}, 4XX: *refused, 5XX: *failed}
   /storage:
     get:
       operationId: storageUsage
       tags: [node]
       summary: Say what the repository and the cache hold
+      parameters: [*ofNode]
       responses:
         "200": {description: The figures, content: {application/json: {schema: {$ref: "#/components/schemas/Storage"}}}}
         4XX: *refused
@@ -711,6 +722,7 @@ paths:
       operationId: collect
       tags: [node]
       summary: Delete what no name has and no node holds
+      parameters: [*ofNode]
       requestBody: {content: {application/json: {schema: {type: object, properties: {dryRun: *flag}}}}}
       responses:
         "200":
@@ -723,6 +735,7 @@ paths:
       operationId: verify
       tags: [node]
       summary: Read snapshots through, and check them against their manifests
+      parameters: [*ofNode]
       requestBody:
         content:
           application/json:
@@ -823,8 +836,8 @@ components:
       content: &error {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
     Failed:
       description: |
-        - 500: a fault of the server or its repository.
-        - 503: the server is short of memory or connections, or is stopping. A retry may succeed.
+        - 500: a fault of the server or its repository. From a gateway, also a node that fell silent and may have carried out the request.
+        - 503: the server is short of memory or connections, or is stopping, or a cluster's node is unreachable. A retry may succeed.
       content: *error
 
   schemas:
@@ -834,7 +847,7 @@ components:
       properties:
         code: {type: integer, description: The status}
         message: *text
-        error_code: {enum: [idempotency_request_mismatch, idempotency_in_progress, idempotency_outcome_unknown]}
+        error_code: {enum: [idempotency_request_mismatch, idempotency_in_progress, idempotency_outcome_unknown, sandbox_unreachable]}
     Name:
       description: "A template's or snapshot's name or id, as [default/]name[:tag], in any case. A build's id may stand for the tag"
       type: string

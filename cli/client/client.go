@@ -54,6 +54,7 @@ func calling(run func(c caller, args []string) error) func(*cobra.Command, []str
 		if err != nil {
 			return err
 		}
+		c.Partial = c.warnOfNodes()
 		return plain(run(c, args))
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -58,6 +59,16 @@ func listing[T listable](cmd *cobra.Command, find func(caller) ([]whole[T], erro
 		return session.Print(cmd, items, none.header(), column(items, T.row))
 	})
 	return cmd
+}
+
+// warnOfNodes returns what tells the user that a gateway did without some nodes. It says so once, however many pages do.
+func (c caller) warnOfNodes() func(nodes string) {
+	var said sync.Map
+	return func(nodes string) {
+		if _, again := said.LoadOrStore(nodes, nil); !again {
+			c.note("warning: this leaves out nodes that are unreachable: %s", nodes)
+		}
+	}
 }
 
 func localTime(t time.Time) string {

@@ -72,6 +72,7 @@ func (s *gatewaySettings) run(ctx context.Context) error {
 	defer links.Close()
 	url, domain := s.port.names(listener.Addr().String(), certificate)
 	g := gateway.New(gateway.Config{Directory: directory, Links: links, Secret: secret, Domain: domain, MaxConnections: s.port.limits.maxConnections()})
+	g.Metrics().MustRegister(buildInfo)
 	defer context.AfterFunc(ctx, func() { listener.Close() })()
 	slog.Info("serving", "url", url)
 	g.Serve(listener, certificate.config())

@@ -21,6 +21,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/singleflight"
 
 	"agentenv/cluster"
@@ -82,6 +83,9 @@ func New(cfg Config) *Gateway {
 	g.metrics.registry.MustRegister(g.server)
 	return g
 }
+
+// Metrics are what GET /metrics gives.
+func (g *Gateway) Metrics() prometheus.Registerer { return g.metrics.registry }
 
 // Serve accepts connections until l is closed. They speak TLS unless config is nil.
 func (g *Gateway) Serve(l *net.TCPListener, config *tls.Config) { g.server.Serve(l, config) }
