@@ -3,7 +3,6 @@ package e2e
 import (
 	"errors"
 	"fmt"
-	"os"
 	"strconv"
 	"strings"
 	"syscall"
@@ -144,8 +143,6 @@ func TestStorageDeath(t *testing.T) {
 	paused.remember("kept", 4)
 	mend := s.breakDir("repo/layers")
 	paused.pause()
-	must(t, os.Remove(s.path("storage.log")))
-	must(t, os.Mkdir(s.path("storage.log"), 0o700)) // so that no successor starts
 	must(t, syscall.Kill(s.storagePID(), syscall.SIGKILL))
 	running.awaitStatus(410)
 	refused(t, s.try("GET", running.Path(), nil), 410, "storage process died")
@@ -159,9 +156,8 @@ func TestStorageDeath(t *testing.T) {
 	})
 	refused(t, probe("/ready"), 503, "storage process has died")
 	must(t, probe("/health"))
-	must(t, os.Remove(s.path("storage.log")))
+	mend() // until now no successor could open the repository
 	eventually(t, func() error { return probe("/ready") })
-	mend()
 	paused.resume()
 	paused.recall("kept")
 	paused.awaitDurable()
