@@ -50,12 +50,18 @@ func newZReader(r io.ReaderAt, f zFrame) (*zReader, error) {
 	return z, nil
 }
 
-func (z *zReader) readTable(f zFrame) error {
+// blockBounds are those of a block's length as it is stored.
+func (z *zReader) blockBounds() (shortest, longest int64) {
 	// Neither algorithm expands a block by anything near an eighth.
-	shortest, longest := int64(1), z.blockSize+z.blockSize/8
+	shortest, longest = 1, z.blockSize+z.blockSize/8
 	if z.blockCRCs {
 		shortest += crcSize
 	}
+	return shortest, longest
+}
+
+func (z *zReader) readTable(f zFrame) error {
+	shortest, longest := z.blockBounds()
 	var crc uint32
 	at := int64(zFrameSize)
 	z.starts.add(at)

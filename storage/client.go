@@ -29,6 +29,8 @@ type Client struct {
 	open       context.Context // ends with Close
 	closing    context.CancelFunc
 	supervised chan struct{} // closed once process changes no more
+
+	sharing sharing
 }
 
 // running is the storage process, for whose successor it waits a while if that has died.

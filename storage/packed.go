@@ -31,12 +31,20 @@ func (p *packedLayers) put(ctx context.Context, name string, l layer.Layer) (sto
 	return stored, nil
 }
 
+func (p *packedLayers) fetcher(name string) func(context.Context, []byte, int64) error {
+	return func(ctx context.Context, buf []byte, off int64) error {
+		return p.repo.ReadAt(ctx, repo.Layers, name, buf, off)
+	}
+}
+
+// lend answers another node.
+func (p *packedLayers) lend(ctx context.Context, w cache.Want) ([]byte, error) {
+	return p.cache.Lend(ctx, w, p.fetcher(w.Layer))
+}
+
 // open reads a layer's index. Closing it fails the reads that are waiting for the repository.
 func (p *packedLayers) open(ctx context.Context, l Layer) (_ layer.Layer, _ io.Closer, err error) {
-	object := cache.Object{Name: l.Name, Digest: l.SHA256, Size: l.Size, Seal: l.Seal}
-	object.Fetch = func(ctx context.Context, buf []byte, off int64) error {
-		return p.repo.ReadAt(ctx, repo.Layers, l.Name, buf, off)
-	}
+	object := cache.Object{Name: l.Name, Digest: l.SHA256, Size: l.Size, Seal: l.Seal, Fetch: p.fetcher(l.Name)}
 	if l.Foreign() {
 		// No part of it can be checked against its digest, so one registry must not speak for another.
 		object.Digest = l.Source.Repository + "@" + l.Source.Digest

@@ -85,6 +85,7 @@ func newService(cfg Config, registries Registries, teardown *undo.Stack) (*servi
 	cfg.Cache.Dir = cmp.Or(cfg.Cache.Dir, dirs.Cache())
 	packed := &packedLayers{repo: store, registries: registries, cache: cache.New(cfg.Cache)}
 	teardown.Push(packed.cache.Close)
+	teardown.Do(s.peers.close)
 	if err := s.chooseFrontend(cfg.Frontend); err != nil {
 		return nil, err
 	}

@@ -21,6 +21,7 @@ type service struct {
 	ublk   *ublk.Control // nil when disks go through FUSE
 	layers *layerTable
 	views  *viewTable
+	peers  exchange
 
 	takeover struct {
 		sync.RWMutex

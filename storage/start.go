@@ -132,7 +132,7 @@ func (c *Client) revive() {
 			p, err = spawn(c.open, c.cfg)
 		}
 		if err == nil {
-			c.process.Store(p)
+			c.succeed(p)
 			slog.Info("a new storage process is serving")
 			return
 		}

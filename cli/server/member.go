@@ -52,6 +52,7 @@ type membership struct {
 	directory *directory.Directory
 	links     *link.Links
 	listener  *net.TCPListener
+	chunks    string // the address at which other nodes read its cache, if they do
 }
 
 // reachCluster comes before anything that takes long, since its settings may be wrong.
@@ -80,7 +81,7 @@ func (n *node) openMember(context.Context) (err error) {
 	if m == nil {
 		return nil
 	}
-	self := directory.Node{Peer: link.Peer{ID: n.records.Node()}}
+	self := directory.Node{Peer: link.Peer{ID: n.records.Node()}, Chunks: m.chunks}
 	self.Host, _ = os.Hostname() // it is only for people
 	if self.Address, err = n.cluster.advertised(m.listener.Addr().String()); err != nil {
 		return err

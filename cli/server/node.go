@@ -76,6 +76,7 @@ func startNode(ctx context.Context, s *settings) (_ *node, err error) {
 		n.findGuest,
 		n.findVMMs,
 		n.openStorage,
+		n.sharePeers,
 		n.openNetwork,
 		n.openTeams,
 		n.openMember,

@@ -55,6 +55,7 @@ type settings struct {
 	limits                 limitSettings
 	cluster                clusterSettings
 	member                 memberSettings
+	peers                  peerSettings
 
 	resolvers []netip.AddrPort // dns, parsed
 }
@@ -91,6 +92,7 @@ func (s *settings) define(f *pflag.FlagSet) {
 	s.cluster.define(f)
 	s.member.define(f)
 	s.log.define(f)
+	s.peers.define(f)
 }
 
 // defineNames defines what a port is known by, for a node or a gateway.
@@ -226,7 +228,7 @@ func (s *settings) check() error {
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
 	}
-	if err := errors.Join(s.checkNames(), s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check(), s.member.check(s.cluster, s.repository)); err != nil {
+	if err := errors.Join(s.checkNames(), s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check(), s.member.check(s.cluster, s.repository), s.peers.check(s.cluster)); err != nil {
 		return err
 	}
 	switch {

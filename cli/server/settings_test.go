@@ -59,6 +59,9 @@ func TestMistakesAreNamed(t *testing.T) {
 		"vmm = 'xen'":                   "vmm must be",
 		"dns = ['a.example']":           "dns must hold",
 		"domain = 'http://a.example'":   "no scheme",
+		"p2p = true":                    "set etcd",
+		"p2p_listen = '8002'":           "HOST:PORT",
+		"p2p_timeout = '0s'":            "p2p-timeout must be",
 		"tls_key = 'k'":                 "set together",
 		"tls_cert = 'c'\ntls_key = 'k'": "needs domain",
 	} {

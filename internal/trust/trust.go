@@ -31,6 +31,7 @@ var ErrStranger = errors.New("it has another cluster secret")
 
 // Secret is a cluster's. It is safe for concurrent use.
 type Secret struct {
+	text        string
 	operatorKey string
 	public      ed25519.PublicKey
 	certificate tls.Certificate
@@ -60,7 +61,7 @@ func New(secret string) (*Secret, error) {
 		return nil, err
 	}
 	private := ed25519.NewKeyFromSeed(keys[:32])
-	s := &Secret{public: private.Public().(ed25519.PublicKey), operatorKey: "e2b_" + hex.EncodeToString(keys[64:])}
+	s := &Secret{text: secret, public: private.Public().(ed25519.PublicKey), operatorKey: "e2b_" + hex.EncodeToString(keys[64:])}
 	blank := &x509.Certificate{SerialNumber: big.NewInt(1)}
 	der, err := x509.CreateCertificate(nil, blank, blank, s.public, private)
 	if err != nil {
@@ -73,6 +74,21 @@ func New(secret string) (*Secret, error) {
 	}
 	return s, err
 }
+
+// GobEncode lets the secret be handed to another of a node's processes.
+func (s *Secret) GobEncode() ([]byte, error) { return []byte(s.text), nil }
+
+// GobDecode undoes GobEncode.
+func (s *Secret) GobDecode(data []byte) error {
+	decoded, err := New(string(data))
+	if err == nil {
+		*s = *decoded
+	}
+	return err
+}
+
+// Equal reports whether other is the same secret.
+func (s *Secret) Equal(other *Secret) bool { return s.public.Equal(other.public) }
 
 // OperatorKey is the cluster's API key. The secret cannot be had from it.
 func (s *Secret) OperatorKey() string { return s.operatorKey }

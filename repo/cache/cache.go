@@ -10,9 +10,11 @@
 //   - A slot's generation changes before its bytes do, and a reader checks it after copying.
 //   - A fault of the cache's disk is never a reader's error.
 //   - Layers share nothing that one of them can hold while it waits for a store.
+//   - What a peer sends is checked against the reader's own seal before it is kept or used.
+//   - What a peer asks for waits for no other peer.
 //
-// Lock order: chunks.mu, then table.mu. Neither is held across I/O. Cache.mu is held
-// while the files are replaced, and no reader waits for it.
+// Lock order: chunks.mu or supplies.mu, then table.mu. None is held across I/O. Cache.mu is
+// held while the files are replaced, and no reader waits for it.
 package cache
 
 import (
@@ -53,7 +55,7 @@ type Stats struct {
 	Limit, Used int64 // bytes on disk
 	// Hits and Misses count the chunks that reads found, and that they waited for.
 	Hits, Misses int64
-	// FetchedBytes and Requests count what was fetched, indexes included.
+	// FetchedBytes and Requests count what was fetched from a store, indexes included.
 	FetchedBytes, Requests int64
 }
 
@@ -65,6 +67,9 @@ type Cache struct {
 	// resting says that the disk has failed, and is left alone for the rest of the epoch.
 	resting    atomic.Bool
 	complained atomic.Int64 // when that was last logged
+
+	peers    atomic.Pointer[Peers]
+	supplies supplies
 
 	mu     sync.Mutex
 	closed bool
@@ -88,7 +93,7 @@ func New(cfg Config) *Cache {
 		cfg.Limit = defaultLimit(cfg.Dir)
 	}
 	cfg.Limit = min(max(cfg.Limit, MinLimit), MaxLimit)
-	c := &Cache{cfg: cfg, stop: make(chan struct{})}
+	c := &Cache{cfg: cfg, supplies: supplies{flights: map[key]*flight{}}, stop: make(chan struct{})}
 	c.epoch.Store(1)
 	c.writable()
 	c.running.Go(func() {
@@ -158,10 +163,19 @@ func (c *Cache) writable() *slab {
 	return c.slab.Load()
 }
 
+// purpose is why chunks are kept.
+type purpose uint8
+
+const (
+	forSelf  purpose = iota
+	forLater         // so they are not left in the page cache
+	forPeer          // likewise, and within lentShare
+)
+
 // keep stores chunks, which lie one after another in data, if it can.
-func (c *Cache) keep(keys []key, data []byte, once bool) {
+func (c *Cache) keep(keys []key, data []byte, why purpose) {
 	if s := c.writable(); s != nil {
-		if err := s.put(keys, data, once); err != nil && c.slab.Load() == s {
+		if err := s.put(keys, data, why); err != nil && c.slab.Load() == s {
 			c.rest(err)
 		}
 	}
@@ -182,8 +196,11 @@ func (c *Cache) Evict(name string) {
 	}
 }
 
-// Has reports whether anything is kept under a name.
-func (c *Cache) Has(name string) bool { return c.Kept([]string{name})[name] > 0 }
+// Has reports whether anything is kept under a name, other than for peers.
+func (c *Cache) Has(name string) bool {
+	s := c.intact()
+	return s != nil && s.hasOwn(hashOf(name))
+}
 
 // Kept gives the bytes of the slots that each name has, and leaves out those with none.
 func (c *Cache) Kept(names []string) map[string]int64 {

@@ -170,7 +170,7 @@ func TestAChunkThatSuitsItsEntryMustStillHaveItsSum(t *testing.T) {
 	c := newCache(t, dir, 4<<20)
 	opened := open(t, c, r)
 	opened.Locate(layer.Range{Offset: 5 * chunkSize, Length: 1}, func(src layer.Source, at layer.Range) {
-		c.keep([]key{src.(*chunks).key(at.Offset / chunkSize)}, noise(2, chunkSize), false)
+		c.keep([]key{src.(*chunks).key(at.Offset / chunkSize)}, noise(2, chunkSize), forSelf)
 	})
 	must(t, c.Close())
 	open(t, newCache(t, dir, 4<<20), r).scan(t, 4<<10)

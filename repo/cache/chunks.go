@@ -188,13 +188,7 @@ func (f *chunks) readKept(n int64, p []byte, within int64, a layer.Access) bool 
 		defer chunkBuffers.Put(buf)
 		data = buf[:length]
 	}
-	if ok = s.read(data, r.at(), a.Reach); !ok && a.Reach == layer.ReachMemory {
-		return false
-	}
-	// The CRC is enough for what this process has written, or has compared with the sum.
-	state := s.states[r.slot()].Load()
-	if !ok || !r.holds(state) || checksum(data) != e.crc || state&trusted == 0 && !f.format.Matches(n, data) {
-		s.discard(r)
+	if !f.readSlot(s, r, e, n, data, a.Reach) {
 		return false
 	}
 	if len(p) < len(data) {
@@ -206,6 +200,21 @@ func (f *chunks) readKept(n int64, p []byte, within int64, a layer.Access) bool 
 		s.readOnce(r)
 	}
 	c.hits[r.slot()%uint32(len(c.hits))].Add(1)
+	return true
+}
+
+// readSlot fills data with chunk n, and frees the slot if it does not have that.
+func (f *chunks) readSlot(s *slab, r ref, e entry, n int64, data []byte, reach layer.Reach) bool {
+	ok := s.read(data, r.at(), reach)
+	if !ok && reach == layer.ReachMemory {
+		return false
+	}
+	// The CRC is enough for what this process has written, or has compared with the sum.
+	state := s.states[r.slot()].Load()
+	if !ok || !r.holds(state) || checksum(data) != e.crc || state&trusted == 0 && !f.format.Matches(n, data) {
+		s.discard(r)
+		return false
+	}
 	return true
 }
 

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -65,7 +66,7 @@ func (f *chunks) Start(ranges []layer.Range) {
 // fetch sees to it that the wanted chunks, which ascend, are kept or on their
 // way. It returns the flights of the latter.
 func (f *chunks) fetch(wanted []int64, guess bool) flightSet {
-	set, s := flightSet{}, f.cache.slab.Load()
+	set, s, peers := flightSet{}, f.cache.slab.Load(), f.peers()
 	var started []*flight
 	var last *flight
 	f.mu.Lock()
@@ -80,29 +81,24 @@ func (f *chunks) fetch(wanted []int64, guess bool) flightSet {
 				continue
 			}
 		}
-		if last == nil || last.end != n || n-last.first == f.maxRun {
+		if last == nil || last.end != n || n-last.first == f.maxRun || peers != nil && n%stripeRun == 0 {
 			last = &flight{span: span{first: n}, guess: guess, done: make(chan struct{})}
 			started = append(started, last)
 		}
 		last.end, f.flights[n], set[n] = n+1, last, last
 	}
 	for _, fl := range started {
-		go f.fly(fl) // it ends with the layer's context, and touches nothing that may be gone by then
+		go f.fly(fl, peers) // it ends with the layer's context, and touches nothing that may be gone by then
 	}
 	return set
 }
 
-func (f *chunks) fly(fl *flight) {
-	f.download(fl)
-	var keys []key
-	for n := fl.first; n <= fl.end; n++ {
-		if n < fl.end && fl.errs[n-fl.first] == nil {
-			keys = append(keys, f.key(n))
-		} else if len(keys) > 0 {
-			to := n - fl.first
-			f.cache.keep(keys, fl.data[(to-int64(len(keys)))*chunkSize:min(to*chunkSize, int64(len(fl.data)))], false)
-			keys = nil
-		}
+func (f *chunks) fly(fl *flight, peers Peers) {
+	if peers != nil {
+		f.borrow(fl, peers)
+	} else {
+		f.download(f.ctx, fl)
+		f.keep(fl, forSelf)
 	}
 	f.mu.Lock()
 	for n := fl.first; n < fl.end; n++ {
@@ -112,21 +108,41 @@ func (f *chunks) fly(fl *flight) {
 	close(fl.done)
 }
 
+// keep stores the chunks that a flight has brought.
+func (f *chunks) keep(fl *flight, why purpose) {
+	var keys []key
+	for n := fl.first; n <= fl.end; n++ {
+		if n < fl.end && fl.errs[n-fl.first] == nil {
+			keys = append(keys, f.key(n))
+		} else if len(keys) > 0 {
+			to := n - fl.first
+			f.cache.keep(keys, fl.data[(to-int64(len(keys)))*chunkSize:min(to*chunkSize, int64(len(fl.data)))], why)
+			keys = nil
+		}
+	}
+}
+
+func (f *chunks) bytesIn(s span) int64 { return min(s.end*chunkSize, f.length) - s.first*chunkSize }
+
+func (f *chunks) allocate(fl *flight) {
+	fl.data, fl.errs = make([]byte, f.bytesIn(fl.span)), make([]error, fl.end-fl.first)
+}
+
 // download gives each chunk of a flight its bytes or its error.
-func (f *chunks) download(fl *flight) {
+func (f *chunks) download(ctx context.Context, fl *flight) {
 	fl.errs = make([]error, fl.end-fl.first)
 	missing := fl.all()
 	for try := 0; try < attempts && len(missing) > 0; try++ {
 		r := f.format.Stored(missing[0], missing[len(missing)-1]+1)
 		stored := make([]byte, r.Length)
-		if err := f.cache.request(f.ctx, f.object, stored, r.Offset); err != nil {
+		if err := f.cache.request(ctx, f.object, stored, r.Offset); err != nil {
 			for _, n := range missing {
 				fl.errs[n-fl.first] = err
 			}
 			return
 		}
 		if fl.data == nil {
-			fl.data = make([]byte, min(fl.end*chunkSize, f.length)-fl.first*chunkSize)
+			fl.data = make([]byte, f.bytesIn(fl.span))
 		}
 		missing = slices.DeleteFunc(missing, func(n int64) bool {
 			fl.errs[n-fl.first] = f.format.Decode(fl.chunk(n), n, stored, r.Offset)
@@ -158,8 +174,13 @@ func (f *chunks) await(fl *flight, n int64, abort <-chan struct{}) ([]byte, erro
 	case <-abort:
 		err = layer.ErrAborted
 	}
-	if f.ctx.Err() != nil {
-		err = context.Cause(f.ctx)
+	return nil, f.failure(cmp.Or(err, f.ctx.Err()))
+}
+
+// failure words the error, if any, of a fetch.
+func (f *chunks) failure(err error) error {
+	if err == nil {
+		return nil
 	}
-	return nil, fmt.Errorf("fetch layer %s: %w", f.object.Name, err)
+	return fmt.Errorf("fetch layer %s: %w", f.object.Name, cmp.Or(context.Cause(f.ctx), err))
 }

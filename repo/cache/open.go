@@ -69,8 +69,10 @@ func (c *Cache) Open(ctx context.Context, o Object) (*Opened, error) {
 	}
 }
 
+func tailDigest(seal layer.Seal) string { return "tail " + seal.TailSHA256 }
+
 func (c *Cache) tailOf(ctx context.Context, o Object) *chunks {
-	return c.newChunks(ctx, o, "tail "+o.Seal.TailSHA256, verbatim{o.Seal.TailAt, o.Size}, tailStep/chunkSize)
+	return c.newChunks(ctx, o, tailDigest(o.Seal), verbatim{o.Seal.TailAt, o.Size}, tailStep/chunkSize)
 }
 
 func (c *Cache) readSealed(ctx context.Context, o Object) (*layer.Index, error) {
@@ -88,10 +90,17 @@ func (c *Cache) readSealed(ctx context.Context, o Object) (*layer.Index, error) 
 		}
 	}
 	tail := make([]byte, f.length)
+	if peers := c.currentPeers(); peers != nil && !f.allKept(span{0, chunksIn(f.length)}) {
+		return f.borrowTail(peers, tail)
+	}
+	return f.readTail(tail)
+}
+
+func (f *chunks) readTail(tail []byte) (*layer.Index, error) {
 	if err := f.Read(tail, 0, layer.Access{Once: true}); err != nil {
 		return nil, err
 	}
-	return layer.ReadTail(tail, o.Seal)
+	return layer.ReadTail(tail, f.object.Seal)
 }
 
 // maxForeign is more than the largest ZFile.
@@ -151,7 +160,7 @@ func (c *Cache) Pack(ctx context.Context, w io.Writer, name string, l layer.Laye
 	var keys []key
 	var batch []byte
 	flush := func() {
-		c.keep(keys, batch, true)
+		c.keep(keys, batch, forLater)
 		keys, batch = keys[:0], batch[:0]
 	}
 	packed, err := layer.PackAndKeep(ctx, w, l, func(n int64, sum, data []byte) {
@@ -168,6 +177,6 @@ func (c *Cache) Pack(ctx context.Context, w io.Writer, name string, l layer.Laye
 	for n := range chunksIn(tail.length) {
 		keys = append(keys, tail.key(n))
 	}
-	c.keep(keys, packed.Tail, true)
+	c.keep(keys, packed.Tail, forLater)
 	return packed.Seal, nil
 }

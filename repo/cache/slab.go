@@ -114,7 +114,10 @@ func (s *slab) read(p []byte, off int64, reach layer.Reach) bool {
 }
 
 // put stores as many as it can of the chunks that lie one after another in data.
-func (s *slab) put(keys []key, data []byte, once bool) error {
+func (s *slab) put(keys []key, data []byte, why purpose) error {
+	if why == forPeer {
+		s.makeRoomToLend(len(keys))
+	}
 	slots := s.claim(len(keys))
 	entries := make([]entry, len(slots))
 	var records []byte
@@ -134,7 +137,7 @@ func (s *slab) put(keys []key, data []byte, once bool) error {
 			return fmt.Errorf("keep a chunk: %w", err)
 		}
 	}
-	s.publish(slots, entries, once)
+	s.publish(slots, entries, why)
 	return nil
 }
 

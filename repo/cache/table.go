@@ -77,12 +77,13 @@ type table struct {
 	protected int
 	ghosts    []uint32         // marks of chunks evicted lately, which come back protected
 	once      map[uint32]uint8 // slots to drop from the page cache, and how many tries are left
+	lent      lending
 }
 
 func newTable(slots int64) *table {
 	return &table{
 		states: make([]atomic.Uint64, slots), ghosts: make([]uint32, slots),
-		names: map[uint64]map[part]uint32{}, once: map[uint32]uint8{},
+		names: map[uint64]map[part]uint32{}, once: map[uint32]uint8{}, lent: lending{slots: map[uint32]bool{}},
 	}
 }
 
@@ -206,20 +207,24 @@ func (t *table) remove(slot uint32) {
 		delete(t.names, k.name)
 	}
 	delete(t.once, slot)
+	delete(t.lent.slots, slot)
 	t.classify(slot, vacant)
 	t.renew(slot)
 }
 
 // publish makes claimed slots hold entries.
-func (t *table) publish(slots []uint32, entries []entry, once bool) {
+func (t *table) publish(slots []uint32, entries []entry, why purpose) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for i, slot := range slots {
 		if !t.insert(slot, entries[i]) {
 			continue
 		}
-		if t.states[slot].Or(trusted); once {
+		if t.states[slot].Or(trusted); why != forSelf {
 			t.once[slot] = dropTries
+		}
+		if why == forPeer {
+			t.lent.slots[slot], t.lent.queue = true, append(t.lent.queue, t.refTo(slot))
 		}
 	}
 }
