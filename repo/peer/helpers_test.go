@@ -79,11 +79,15 @@ func (f *fleet) pack(name string, size int) *packed {
 	for i := 0; i < size; i += 512 {
 		copy(p.want[i+256:i+512], p.want[i:])
 	}
+	return f.store(p, image{bytes.NewReader(p.want)})
+}
+
+func (f *fleet) store(p *packed, l layer.Layer) *packed {
 	var file bytes.Buffer
-	sealed, err := layer.PackAndKeep(f.Context(), &file, image{bytes.NewReader(p.want)}, nil)
+	sealed, err := layer.PackAndKeep(f.Context(), &file, l, nil)
 	must(f, err)
 	p.file, p.seal = file.Bytes(), sealed.Seal
-	f.layers.Store(name, p)
+	f.layers.Store(p.name, p)
 	return p
 }
 

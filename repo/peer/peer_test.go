@@ -97,6 +97,40 @@ func TestBadBytesAreNeitherUsedNorKept(t *testing.T) {
 	}
 }
 
+// holes is a layer that is all index.
+type holes struct{ io.ReaderAt }
+
+func (holes) Size() int64 { return 1 << 40 }
+
+func (holes) Extents() (extents []layer.Extent) {
+	for i := range int64(500_000) {
+		extents = append(extents, layer.Extent{Offset: i<<20 + i*i%1021<<9, Length: (1 + i*7%1000) << 9, Zero: true})
+	}
+	return extents
+}
+
+func TestALargeIndexHasSeveralOwners(t *testing.T) {
+	f := newFleet(t, 4, secretOf(t, "a"))
+	reader, liar, honest := f.nodes[0], f.nodes[1], f.nodes[2]
+	p := &packed{name: "index"}
+	for reader.ownerOf(p.name, -1) != honest.ID || reader.ownerOf(p.name, -2) != liar.ID || reader.ownerOf(p.name, -3) != reader.ID {
+		p.name += "x"
+	}
+	tail := int64(len(f.store(p, holes{}).file)) - p.seal.TailAt
+	if cost := f.cost(func() { honest.read(p, 1); f.nodes[3].read(p, 1); liar.read(p, 1) }); tail < 2*cache.MaxWant || cost != tail {
+		t.Errorf("the store served %d bytes of an index of %d", cost, tail)
+	}
+	liar.toPeer.set(flip)
+	reader.read(p, 1)
+	reader.passedOver(Corrupt)
+	if reader.ownerOf(p.name, -1) != honest.ID || reader.ownerOf(p.name, -2) == liar.ID {
+		t.Errorf("the wrong peer is blamed: %+v", reader.Stats())
+	}
+	if cost := f.cost(func() { reader.read(p, 1) }); cost != 0 {
+		t.Errorf("%d bytes had not been kept", cost)
+	}
+}
+
 func TestAnOwnerIsRidOfADamagedIndex(t *testing.T) {
 	f := newFleet(t, 3, secretOf(t, "a"))
 	owner := f.nodes[1]

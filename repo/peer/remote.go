@@ -23,10 +23,11 @@ const (
 	// slowAfter is how many timeouts a peer that is heard has, before the store is asked as well.
 	slowAfter = 4
 
-	// A peer is shunned for leastShun, and for twice as long each time that it fails soon
-	// after its return. For bad bytes it is mostShun at once.
+	// A peer is shunned for leastShun, and for twice as long each time that it fails within relapse of its
+	// return. That is short, so that a store's odd slow reply does not add up. For bad bytes it is mostShun at once.
 	leastShun = time.Second
 	mostShun  = 5 * time.Minute
+	relapse   = 30 * time.Second
 	// probeEvery is how often one whose time is up is pinged.
 	probeEvery  = time.Second
 	pingTimeout = 5 * time.Second
@@ -223,7 +224,7 @@ func (r *remote) shun(why Reason, cause error) Reason {
 	switch {
 	case why == Corrupt:
 		r.penalty = mostShun
-	case time.Since(r.returned) < mostShun:
+	case time.Since(r.returned) < relapse:
 		r.penalty = min(2*r.penalty, mostShun)
 	default:
 		r.penalty = leastShun
