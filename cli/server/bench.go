@@ -72,7 +72,7 @@ func benchCommand(s *settings) *cobra.Command {
 		}
 		return printReport(cmd.OutOrStdout(), report, *asJSON)
 	}
-	cmd.AddCommand(benchStorageCommand(s), benchDensityCommand(s), benchPausedCommand(s), benchNetworkCommand())
+	cmd.AddCommand(benchStorageCommand(s), benchDensityCommand(s), benchPausedCommand(s), benchNetworkCommand(), benchClusterCommand(s))
 	return cmd
 }
 
