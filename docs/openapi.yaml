@@ -773,7 +773,7 @@ paths:
         4XX: *refused
         5XX: *failed
   /nodes/{nodeID}:
-    parameters: &oneNode [{name: nodeID, in: path, required: true, description: "A node's id, the start of one, or its host's name", schema: *text}]
+    parameters: &oneNode [{name: nodeID, in: path, required: true, description: "A node's id, its first 8 characters or more, or its host's name", schema: *text}]
     get:
       operationId: getNode
       tags: [cluster]

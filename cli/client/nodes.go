@@ -57,7 +57,7 @@ func (n node) String() string { return n.ID + " (" + n.Host + ")" }
 func NodeCommand() *cobra.Command {
 	onOne := func(use, short, long string, run func(caller, string) error) *cobra.Command {
 		return &cobra.Command{
-			Use: use + " NODE", Short: short, Long: short + ".\n" + long + "\n\nNODE is a node's id, the start of one, or its host's name.",
+			Use: use + " NODE", Short: short, Long: short + ".\n" + long + "\n\nNODE is a node's id, its first 8 characters or more, or its host's name.",
 			Args: takes(1, 1), ValidArgsFunction: completeFirst(nodeIDs),
 			RunE: calling(func(c caller, args []string) error { return run(c, args[0]) }),
 		}

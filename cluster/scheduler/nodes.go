@@ -68,22 +68,16 @@ func (s *Scheduler) listNodes(c *fasthttp.RequestCtx) error {
 	return nil
 }
 
-// find takes a node's id, its host's name, or the start of its id.
+// find takes a node's host name, or its id. That may be cut as short as its tag, but no more, or a mistyped name could match one.
 func find(view *directory.View, name string) (directory.Node, error) {
-	var byHost, byPrefix []directory.Node
-	for _, n := range view.Nodes {
-		switch {
-		case n.ID == name:
-			return n, nil
-		case strings.EqualFold(n.Host, name):
-			byHost = append(byHost, n)
-		case strings.HasPrefix(n.ID, name):
-			byPrefix = append(byPrefix, n)
-		}
+	if n, ok := view.Node(name); ok {
+		return n, nil
 	}
-	found := byHost
-	if len(found) == 0 {
-		found = byPrefix
+	var found []directory.Node
+	for _, n := range view.Nodes {
+		if strings.EqualFold(n.Host, name) {
+			found = append(found, n)
+		}
 	}
 	switch {
 	case len(found) == 0 || name == "":

@@ -359,11 +359,11 @@ func TestADrainIsSeenByEveryCopy(t *testing.T) {
 func TestMistakesAndStrangersAreRefused(t *testing.T) {
 	r := newRig(t)
 	r.node("twin", nil)
-	r.node("twin", nil)
+	id := r.node("twin", nil).ID
 	s := r.scheduler(time.Hour)
 	for route, want := range map[string]int{
 		"GET /nodes/twin": 400, "GET /nodes/-": 404, "POST /nodes/%2F/dead": 404, "GET /nodes/": 404, "PUT /nodes": 405,
-		"GET /sandboxes": 404, "POST " + cluster.RoutePlace: 403,
+		"GET /nodes/" + id[:8]: 0, "GET /nodes/" + id[:7]: 404, "GET /sandboxes": 404, "POST " + cluster.RoutePlace: 403,
 	} {
 		method, path, _ := strings.Cut(route, " ")
 		if got := s.status(method, path); got != want {
