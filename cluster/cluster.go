@@ -87,7 +87,7 @@ const (
 	RouteReload = "/cluster/reload"
 	// RouteSigner takes a Signed with its URL, and gives it with its Sandbox, if that is on this node.
 	RouteSigner = "/cluster/signer"
-	// RoutePlace is a scheduler's. It takes a PlaceRequest, and gives a Placement.
+	// RoutePlace is a scheduler's. It takes a list of PlaceRequests, and gives a Placement for each.
 	RoutePlace = "/cluster/place"
 )
 
@@ -148,6 +148,8 @@ type PlaceRequest struct {
 // Placement has no share if no node will do. If the nodes that will are short of memory, it names them all the same.
 type Placement struct {
 	Shares []Share `json:"shares"`
+	// Unsure says that a node which might do has not answered this scheduler, which may be the one that is cut off.
+	Unsure bool `json:"unsure,omitempty"`
 }
 
 // Share is one node's part of a placement.

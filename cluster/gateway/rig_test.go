@@ -231,14 +231,17 @@ func (r *rig) addScheduler() (s *fake, asked func() []cluster.PlaceRequest) {
 	var requests []cluster.PlaceRequest
 	s, nodes, before := r.listen(ident.New()), slices.Clone(r.nodes), len(r.cfg.Directory.View().Schedulers)
 	s.on("POST "+cluster.RoutePlace, func(w http.ResponseWriter, req *http.Request) {
-		request, placement := decode[cluster.PlaceRequest](req), cluster.Placement{}
+		batch := decode[[]cluster.PlaceRequest](req)
 		mu.Lock()
-		requests = append(requests, request)
+		requests = append(requests, batch...)
 		mu.Unlock()
-		if i := slices.IndexFunc(nodes, func(n *fake) bool { return !slices.Contains(request.Not, n.ID) }); i >= 0 {
-			placement.Shares = []cluster.Share{{Node: nodes[i].ID, Count: 1}}
+		placements := make([]cluster.Placement, len(batch))
+		for at, request := range batch {
+			if i := slices.IndexFunc(nodes, func(n *fake) bool { return !slices.Contains(request.Not, n.ID) }); i >= 0 {
+				placements[at].Shares = []cluster.Share{{Node: nodes[i].ID, Count: 1}}
+			}
 		}
-		say(w, 200, placement)
+		say(w, 200, placements)
 	})
 	var announcing sync.WaitGroup
 	announcing.Go(func() { r.directory.Announce(r.t.Context(), s.Peer) })

@@ -25,6 +25,8 @@ var ErrNowhere = errors.New("no node can take the sandbox")
 type Placer struct {
 	Directory *directory.Directory
 	Links     *link.Links
+
+	batches batches
 }
 
 // Share is one node's part of a placement.
@@ -34,7 +36,7 @@ type Share struct {
 }
 
 // Place gives at least one share, or an error.
-func (p Placer) Place(ctx context.Context, request cluster.PlaceRequest) (shares []Share, err error) {
+func (p *Placer) Place(ctx context.Context, request cluster.PlaceRequest) (shares []Share, err error) {
 	placement, ok := p.ask(ctx, request)
 	view := p.Directory.View()
 	for _, share := range placement.Shares {
@@ -52,22 +54,21 @@ func (p Placer) Place(ctx context.Context, request cluster.PlaceRequest) (shares
 }
 
 // ask sends all of one source to the same scheduler, which then knows where it has just gone.
-func (p Placer) ask(ctx context.Context, request cluster.PlaceRequest) (cluster.Placement, bool) {
+func (p *Placer) ask(ctx context.Context, request cluster.PlaceRequest) (cluster.Placement, bool) {
 	schedulers := p.Directory.View().Schedulers
 	first := int(request.Source >> 33)
 	if request.Source == 0 {
 		first = int(rand.Int32())
 	}
 	for i := range schedulers {
-		var placement cluster.Placement
-		if p.Links.To(schedulers[(first+i)%len(schedulers)]).Call(ctx, cluster.RoutePlace, request, &placement) == nil {
+		if placement, ok := p.batches.ask(ctx, p.Links, schedulers[(first+i)%len(schedulers)], request); ok && !placement.Unsure {
 			return placement, true
 		}
 	}
 	return cluster.Placement{}, false
 }
 
-func (p Placer) atRandom(view *directory.View, request cluster.PlaceRequest) (shares []Share) {
+func (p *Placer) atRandom(view *directory.View, request cluster.PlaceRequest) (shares []Share) {
 	count := max(request.Count, 1)
 	for _, i := range rand.Perm(len(view.Nodes)) {
 		if node := view.Nodes[i]; node.Accepts() && !slices.Contains(request.Not, node.ID) && !p.Links.To(node.Peer).Silent() {
@@ -84,7 +85,7 @@ func (p Placer) atRandom(view *directory.View, request cluster.PlaceRequest) (sh
 
 // Rehome has another node take what a node has on offer, and returns whichever then has it. It returns
 // that node itself, with no error, if the sandbox is not on offer: it is running there, or there is none.
-func (p Placer) Rehome(ctx context.Context, from, sandbox string) (owner string, err error) {
+func (p *Placer) Rehome(ctx context.Context, from, sandbox string) (owner string, err error) {
 	not, refusal := []string{from}, error(nil)
 	for {
 		where, err := p.Directory.Locate(ctx, from, sandbox)

@@ -11,7 +11,6 @@ import (
 
 	"agentenv/cluster/directory"
 	"agentenv/cluster/link"
-	"agentenv/cluster/placer"
 )
 
 const (
@@ -121,7 +120,7 @@ func (s *Scheduler) moveOffers(from string, moves chan struct{}) bool {
 			defer func() { <-moves }()
 			ctx, cancel := context.WithTimeout(s.life, moveTimeout)
 			defer cancel()
-			owner, err := placer.Placer{Directory: s.cfg.Directory, Links: s.links}.Rehome(ctx, from, sandbox)
+			owner, err := s.placer.Rehome(ctx, from, sandbox)
 			mu.Lock()
 			defer mu.Unlock()
 			if err != nil {

@@ -131,7 +131,7 @@ func (f *fleet) share(request cluster.PlaceRequest, now time.Time) (cluster.Plac
 	if len(shares) == 0 && slices.ContainsFunc(f.unheard, func(n *node) bool { return n.suits(&request) }) {
 		why = unsure
 	}
-	return cluster.Placement{Shares: shares}, why
+	return cluster.Placement{Shares: shares, Unsure: why == unsure}, why
 }
 
 func (n *node) suits(request *cluster.PlaceRequest) bool {

@@ -12,8 +12,11 @@ import (
 	"agentenv/team"
 )
 
-// pollTimeout is how long a node has to report before it is passed over.
-const pollTimeout = 3 * time.Second
+const (
+	// pollTimeout is how long a node has to report before it is passed over.
+	pollTimeout = 3 * time.Second
+	pollGroups  = 25
+)
 
 // member is a node as its poller sees it.
 type member struct {
@@ -106,14 +109,12 @@ func (s *Scheduler) noteAsked(m *member, at time.Time) {
 }
 
 func (s *Scheduler) keepPolling(m *member) {
-	// After the first poll the nodes are spread over the period.
-	timer := time.NewTimer(1 + rand.N(s.cfg.PollEvery))
-	defer timer.Stop()
+	// After the first poll the nodes are spread over the period, in groups so that the process wakes less often.
+	offset := s.cfg.PollEvery * rand.N[time.Duration](pollGroups) / pollGroups
 	for {
 		s.poll(m)
 		select {
-		case <-timer.C:
-			timer.Reset(s.cfg.PollEvery)
+		case <-time.After(s.cfg.PollEvery - (time.Since(s.born)+offset)%s.cfg.PollEvery):
 		case <-m.poke:
 		case <-m.ctx.Done():
 			return
@@ -134,7 +135,7 @@ func (s *Scheduler) poll(m *member) {
 	ctx, cancel := context.WithTimeout(m.ctx, pollTimeout)
 	defer cancel()
 	var report cluster.Report
-	err := s.links.To(node.Peer).Call(ctx, cluster.RouteReport, request, &report)
+	err := s.placer.Links.To(node.Peer).Call(ctx, cluster.RouteReport, request, &report)
 	switch {
 	case err != nil:
 		m.known = 0 // it may be restarting

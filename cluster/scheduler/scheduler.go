@@ -24,6 +24,7 @@ import (
 	"agentenv/cluster"
 	"agentenv/cluster/directory"
 	"agentenv/cluster/link"
+	"agentenv/cluster/placer"
 	"agentenv/internal/ident"
 	"agentenv/internal/trust"
 )
@@ -47,7 +48,8 @@ type Config struct {
 type Scheduler struct {
 	cfg     Config
 	self    link.Peer
-	links   *link.Links
+	born    time.Time
+	placer  placer.Placer
 	metrics *metrics
 	workers sync.WaitGroup
 	// life is set by Serve, and ends after the last request.
@@ -67,7 +69,7 @@ type Scheduler struct {
 func New(cfg Config) *Scheduler {
 	cfg.PollEvery = cmp.Or(cfg.PollEvery, time.Second)
 	s := &Scheduler{
-		cfg: cfg, self: link.Peer{ID: ident.New(), Address: cfg.Address},
+		cfg: cfg, born: time.Now(), self: link.Peer{ID: ident.New(), Address: cfg.Address},
 		members: map[string]*member{}, fleet: newFleet(rand.Uint64()), used: cluster.Use{},
 	}
 	s.metrics = newMetrics(s)
@@ -77,8 +79,8 @@ func New(cfg Config) *Scheduler {
 // Serve does all of a scheduler's work. Once ctx has ended it withdraws from the directory, finishes its
 // requests, closes the listener and returns. It may be called once.
 func (s *Scheduler) Serve(ctx context.Context, l net.Listener) {
-	s.links = link.New(s.cfg.Secret)
-	defer s.links.Close()
+	s.placer.Directory, s.placer.Links = s.cfg.Directory, link.New(s.cfg.Secret)
+	defer s.placer.Links.Close()
 	var end context.CancelFunc
 	s.life, end = context.WithCancel(context.WithoutCancel(ctx))
 	defer s.workers.Wait()
@@ -95,20 +97,16 @@ func (s *Scheduler) Serve(ctx context.Context, l net.Listener) {
 	s.cfg.Directory.Announce(ctx, s.self)
 }
 
-const maxCount = 1 << 16
-
-func (s *Scheduler) place(_ *fasthttp.RequestCtx, request cluster.PlaceRequest) (cluster.Placement, error) {
-	if request.Count < 0 || request.Count > maxCount {
-		return cluster.Placement{}, failure(fasthttp.StatusBadRequest, "count must be from 0 to %d, not %d", maxCount, request.Count)
-	}
+func (s *Scheduler) place(_ *fasthttp.RequestCtx, requests []cluster.PlaceRequest) ([]cluster.Placement, error) {
+	placements, now := make([]cluster.Placement, len(requests)), time.Now()
 	s.mu.Lock()
-	placement, why := s.fleet.place(request, time.Now())
-	s.mu.Unlock()
-	s.metrics.placements[why].Inc()
-	if why == unsure { // the caller may know better: it can be this copy that is cut off
-		return placement, failure(fasthttp.StatusServiceUnavailable, "no node that would do has answered this scheduler")
+	defer s.mu.Unlock()
+	for i, request := range requests {
+		var why reason
+		placements[i], why = s.fleet.place(request, now)
+		s.metrics.placements[why].Inc()
 	}
-	return placement, nil
+	return placements, nil
 }
 
 func sleep(ctx context.Context, d time.Duration) bool {

@@ -16,6 +16,9 @@ import (
 	"testing"
 	"time"
 
+	dto "github.com/prometheus/client_model/go"
+	"golang.org/x/sync/errgroup"
+
 	"agentenv/cluster"
 	"agentenv/cluster/directory"
 	"agentenv/cluster/etcdtest"
@@ -77,8 +80,9 @@ func (r *rig) node(host string, change func(*simnode.Config)) *simnode.Node {
 type served struct {
 	*Scheduler
 	*e2b.Client
-	t    *testing.T
-	stop func()
+	t        *testing.T
+	listener net.Listener
+	stop     func()
 }
 
 // launch does not wait for it to be ready.
@@ -94,7 +98,7 @@ func (r *rig) launch(failoverAfter time.Duration) served {
 		serving.Wait()
 	}
 	r.t.Cleanup(stop)
-	return served{s, e2b.NewClient("http://"+l.Addr().String(), r.secret.OperatorKey()), r.t, stop}
+	return served{s, e2b.NewClient("http://"+l.Addr().String(), r.secret.OperatorKey()), r.t, l, stop}
 }
 
 func (r *rig) scheduler(failoverAfter time.Duration) served {
@@ -151,18 +155,16 @@ func (s served) scrape() string {
 }
 
 // ask goes to one scheduler, so that no choice at random can stand in for it.
-func (r *rig) ask(s served, request cluster.PlaceRequest) (nodes []string, err error) {
-	var placement cluster.Placement
-	err = r.Links.To(s.self).Call(r.t.Context(), cluster.RoutePlace, request, &placement)
-	for _, share := range placement.Shares {
-		nodes = append(nodes, share.Node)
-	}
-	return nodes, err
+func (r *rig) ask(s served, request cluster.PlaceRequest) cluster.Placement {
+	var placements []cluster.Placement
+	must(r.t, r.Links.To(s.self).Call(r.t.Context(), cluster.RoutePlace, []cluster.PlaceRequest{request}, &placements))
+	return placements[0]
 }
 
-func (r *rig) chosen(s served, request cluster.PlaceRequest) []string {
-	nodes, err := r.ask(s, request)
-	must(r.t, err)
+func (r *rig) chosen(s served, request cluster.PlaceRequest) (nodes []string) {
+	for _, share := range r.ask(s, request).Shares {
+		nodes = append(nodes, share.Node)
+	}
 	return nodes
 }
 
@@ -226,6 +228,45 @@ func TestANewCopyKnowsAllThatTheLastDid(t *testing.T) {
 	}
 }
 
+func TestRequestsThatShareACallEachGetTheirOwnAnswer(t *testing.T) {
+	r := newRig(t)
+	nodes := []*simnode.Node{r.node("a", nil), r.node("b", nil)}
+	first, second := r.scheduler(time.Hour), r.scheduler(time.Hour)
+	burst := func() {
+		p := placer.Placer{Directory: r.Directory, Links: link.New(r.secret)}
+		defer p.Links.Close()
+		var askers errgroup.Group
+		for i := range 1000 {
+			askers.Go(func() error {
+				shares, err := p.Place(t.Context(), cluster.PlaceRequest{Source: cluster.SourceOf("", fmt.Sprint(i)), Count: 1 + i, Not: []string{nodes[i%2].ID}})
+				if err == nil && (len(shares) != 1 || shares[0].ID != nodes[1-i%2].ID || shares[0].Count != 1+i) {
+					return fmt.Errorf("request %d is given %v", i, shares)
+				}
+				return err
+			})
+		}
+		must(t, askers.Wait())
+	}
+	placed := func(s served) (sum float64) {
+		for _, counter := range s.metrics.placements {
+			var m dto.Metric
+			must(t, counter.Write(&m))
+			sum += m.Counter.GetValue()
+		}
+		return sum
+	}
+	for _, s := range []served{first, second} {
+		eventually(t, s.statuses, map[string]string{"a": ready, "b": ready})
+	}
+	burst()
+	before := placed(second)
+	equal(t, []any{placed(first) + before, placed(first) > 400, before > 400}, []any{1000.0, true, true})
+
+	first.listener.Close() // it is still listed, as after a crash
+	burst()
+	equal(t, placed(second), before+1000)
+}
+
 func TestItPlacesWhileEtcdIsDown(t *testing.T) {
 	r := newRig(t)
 	a, b := r.node("a", nil), r.node("b", nil)
@@ -237,8 +278,7 @@ func TestItPlacesWhileEtcdIsDown(t *testing.T) {
 	equal(t, r.chosen(s, cluster.PlaceRequest{Count: 50}), []string{b.ID})
 	equal(t, []int{s.status("GET", "/ready"), s.status("POST", "/nodes/b/drain")}, []int{0, 503})
 
-	_, err := r.ask(s, cluster.PlaceRequest{Not: []string{b.ID}}) // for all that it knows, a is well
-	equal[error](t, err, &link.Failure{Code: 503, Message: "no node that would do has answered this scheduler"})
+	equal(t, r.ask(s, cluster.PlaceRequest{Not: []string{b.ID}}).Unsure, true) // for all that it knows, a is well
 
 	late := r.launch(0)
 	equal(t, []int{late.status("GET", "/health"), late.status("GET", "/ready"), late.status("GET", "/nodes")}, []int{0, 503, 503})
@@ -361,6 +401,7 @@ func TestMistakesAndStrangersAreRefused(t *testing.T) {
 	r.node("twin", nil)
 	id := r.node("twin", nil).ID
 	s := r.scheduler(time.Hour)
+	eventually(t, func() int { return strings.Count(s.scrape(), `aenv_scheduler_nodes{status="ready"} 2`) }, 1)
 	for route, want := range map[string]int{
 		"GET /nodes/twin": 400, "GET /nodes/-": 404, "POST /nodes/%2F/dead": 404, "GET /nodes/": 404, "PUT /nodes": 405,
 		"GET /nodes/" + id[:8]: 0, "GET /nodes/" + id[:7]: 404, "GET /sandboxes": 404, "POST " + cluster.RoutePlace: 403,
@@ -370,10 +411,9 @@ func TestMistakesAndStrangersAreRefused(t *testing.T) {
 			t.Errorf("%s gives %d, want %d", route, got, want)
 		}
 	}
-	for _, count := range []int{-1, maxCount + 1} {
-		if _, err := r.ask(s, cluster.PlaceRequest{Count: count}); err == nil || !strings.Contains(err.Error(), "count must be") {
-			t.Errorf("a count of %d gives %v", count, err)
-		}
+	for count, want := range map[int]int{-1: 1, 1 << 40: 1 << 40} {
+		shares := r.ask(s, cluster.PlaceRequest{Count: count, Not: []string{id}}).Shares
+		equal(t, []int{len(shares), shares[0].Count}, []int{1, want})
 	}
 
 	s.Key = "e2b_another"
