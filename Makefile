@@ -19,7 +19,9 @@ export GOLANGCI_LINT_CACHE := $(CACHE)/lint
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 SHORT := -short
-TEST = AENV_GUEST_DIR=$(CACHE)/guest gotestsum --format $(FORMAT) -- -count=1 -timeout 90m $(SHORT)
+# Minutes after which a package is taken to hang, and prints its stacks. The lab waits longer, so that they are seen.
+LIMIT = $(if $(SHORT),25,150)
+TEST = AENV_GUEST_DIR=$(CACHE)/guest gotestsum --format $(FORMAT) -- -count=1 -timeout $(LIMIT)m $(SHORT)
 FORMAT := pkgname
 GUEST_TESTS := ./vmm ./test/e2e
 LAB_TESTS := ./ublk/... ./ebpf ./ebpf/steer ./internal/cgroup $(GUEST_TESTS)
@@ -85,7 +87,7 @@ else
 endif
 
 lab: test-setup
-	$(TEST) -p 1 -exec '$(SUDO) $(CURDIR)/bin/lab -timeout 90m' $(LAB_TESTS)
+	$(TEST) -p 1 -exec '$(SUDO) $(CURDIR)/bin/lab -again -timeout $(LIMIT)m30s' $(LAB_TESTS)
 
 # The guest's program stays static. Servers write their reports to files, since tests kill them.
 RACES := $(CACHE)/races

@@ -92,7 +92,7 @@ func (r *rig) serve(g *guestVM, state []byte) *doomed {
 	}
 	text, err := json.Marshal(o)
 	must(t, err)
-	d := &doomed{t: t, cmd: exec.CommandContext(t.Context(), "/proc/self/exe")}
+	d := &doomed{t: t, cmd: exec.CommandContext(soon(t), "/proc/self/exe")}
 	d.cmd.Env, d.cmd.Stderr, d.cmd.ExtraFiles = append(os.Environ(), ordersVariable+"="+string(text)), os.Stderr, []*os.File{g.site.Net}
 	d.input, err = d.cmd.StdinPipe()
 	must(t, err)
@@ -109,7 +109,7 @@ func (r *rig) restoreElsewhere(t *testing.T, from image) (*guestVM, *doomed) {
 	g := r.place(t, from)
 	d := r.serve(g, from.State)
 	g.awaitAnswer()
-	must(t, g.envd.Init(t.Context()))
+	must(t, g.envd.Init(soon(t)))
 	return g, d
 }
 
@@ -143,7 +143,7 @@ func awaitState(t *testing.T, pid int, state string) {
 }
 
 func (r *rig) adopt(g *guestVM) (err error) {
-	g.VM, err = r.driver.Adopt(g.t.Context(), vmm.Site{Dir: g.site.Dir}, r.driver.Version(), shape)
+	g.VM, err = r.driver.Adopt(soon(g.t), vmm.Site{Dir: g.site.Dir}, r.driver.Version(), shape)
 	return err
 }
 
@@ -173,8 +173,8 @@ func testAdoption(t *testing.T, r *rig, first image) {
 			t.Fatalf("process %d was adopted for %d, or is not frozen", g.PID(), server.vmm)
 		}
 		must(t, jail.KillOrphans(r.staging, func(dir string) bool { return dir == g.site.Dir }))
-		must(t, g.Thaw(t.Context()))
-		must(t, g.Thaw(t.Context()))
+		must(t, g.Thaw(soon(t)))
+		must(t, g.Thaw(soon(t)))
 		g.expect(note("adopted"), "")
 		if ranges, err := g.SpareRanges(); err != nil || ranges == 0 {
 			t.Fatalf("the balloon has %d ranges to spare, %v", ranges, err)

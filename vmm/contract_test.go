@@ -39,6 +39,15 @@ func TestMain(m *testing.M) {
 
 var must = testenv.Must
 
+// patience only ends a test that would hang.
+const patience = 3 * time.Minute
+
+func soon(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
 // rig runs one driver on plain files.
 type rig struct {
 	driver  vmm.Driver
@@ -177,44 +186,46 @@ func (r *rig) boot(t *testing.T) *guestVM {
 	zeros := overlay(t)
 	must(t, os.Truncate(zeros, shape.MemoryBytes()))
 	g, err := r.start(t, image{memory: zeros, disk: r.assets.Base}, r.driver.Version(), func(spare vmm.Spare, spec vmm.Spec) (vmm.VM, error) {
-		return spare.Boot(t.Context(), spec, vmm.Kernel{Image: r.assets.Kernel, Initramfs: r.assets.Initramfs})
+		return spare.Boot(soon(t), spec, vmm.Kernel{Image: r.assets.Kernel, Initramfs: r.assets.Initramfs})
 	})
 	must(t, err)
-	must(t, g.envd.Control(t.Context(), api.RouteRoot, nil))
-	must(t, g.envd.Init(t.Context()))
+	must(t, g.envd.Control(soon(t), api.RouteRoot, nil))
+	must(t, g.envd.Init(soon(t)))
 	return g
 }
 
 func (r *rig) tryRestore(t *testing.T, from image) (*guestVM, error) {
 	return r.start(t, from, from.Version, func(spare vmm.Spare, spec vmm.Spec) (vmm.VM, error) {
-		return spare.Restore(t.Context(), spec, from.Saved)
+		return spare.Restore(soon(t), spec, from.Saved)
 	})
 }
 
 func (r *rig) restore(t *testing.T, from image) *guestVM {
 	g, err := r.tryRestore(t, from)
 	must(t, err)
-	must(t, g.envd.Init(t.Context()))
+	must(t, g.envd.Init(soon(t)))
 	return g
 }
 
 func (g *guestVM) stop() {
 	g.Kill()
-	<-g.Done()
+	g.awaitExit()
 }
 
 func (g *guestVM) expect(command, want string) {
 	g.t.Helper()
-	got, err := g.envd.Run(g.t.Context(), command)
-	must(g.t, err)
+	got, err := g.envd.Run(soon(g.t), command)
+	if err != nil {
+		g.t.Fatal(g.Explain(fmt.Errorf("%s: %w", command, err)))
+	}
 	if got != want {
 		g.t.Fatalf("%s printed %q, want %q", command, got, want)
 	}
 }
 
 func (g *guestVM) save() vmm.Diff {
-	must(g.t, g.Freeze(g.t.Context()))
-	diff, err := g.Save(g.t.Context())
+	must(g.t, g.Freeze(soon(g.t)))
+	diff, err := g.Save(soon(g.t))
 	must(g.t, err)
 	return diff
 }
@@ -228,7 +239,7 @@ func (g *guestVM) capture() image {
 	g.base = overlay(g.t, g.base, diff.Path)
 	taken := image{diff.Saved, g.base, overlay(g.t, g.spec.Disk)}
 	must(g.t, os.Remove(diff.Path))
-	must(g.t, g.Thaw(g.t.Context()))
+	must(g.t, g.Thaw(soon(g.t)))
 	return taken
 }
 
@@ -262,7 +273,7 @@ func TestContract(t *testing.T) {
 		g.capture()
 		g.expect("head -c 4M /dev/urandom >/dev/shm/big; cksum </dev/shm/big >/dev/shm/sum; "+note("left"), "")
 		g.save()
-		must(t, g.Thaw(t.Context()))
+		must(t, g.Thaw(soon(t)))
 		g.expect(note("last"), "")
 		last := g.capture()
 		g.stop()
@@ -299,7 +310,7 @@ func (g *guestVM) panic() {
 func (g *guestVM) awaitExit() {
 	select {
 	case <-g.Done():
-	case <-time.After(3 * time.Minute):
+	case <-time.After(patience):
 		g.t.Fatal(g.Explain(errors.New("the VMM has not exited")))
 	}
 }

@@ -160,6 +160,24 @@ func TestTimeout(t *testing.T) {
 	wantEnd(t, machineLab(t, "-timeout", "1s", "sleep", "1000"), statusTimeout, "timed out after 1s", "console")
 }
 
+func TestAFrozenMachineIsNoticed(t *testing.T) {
+	cmd := machineLab(t, "-silence", "30s", "-again", "sh", "-c", "echo ready; sleep 1000")
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	out, err := cmd.StdoutPipe()
+	must(t, err)
+	must(t, cmd.Start())
+	machines := 0
+	for lines := bufio.NewScanner(out); lines.Scan(); machines++ {
+		for _, child := range children(t, cmd.Process.Pid) {
+			must(t, unix.PidfdSendSignal(int(child.Fd), unix.SIGSTOP, nil, 0))
+		}
+	}
+	if status := statusOf(t, cmd.Wait()); status != statusFailed || machines != 2 || strings.Count(stderr.String(), "has frozen") != 2 {
+		t.Errorf("status %d after %d machines:\n%s", status, machines, &stderr)
+	}
+}
+
 // startAndAwait starts cmd and waits for its first line.
 func startAndAwait(t *testing.T, cmd *exec.Cmd) {
 	t.Helper()

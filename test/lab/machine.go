@@ -170,16 +170,16 @@ func (m *machine) startQEMU(opts options, kernel string, initramfs, share *os.Fi
 	for _, disk := range disks {
 		cmd.Args = append(cmd.Args, "-drive", "if=virtio,format=raw,cache=unsafe,discard=unmap,file.locking=off,file="+fdPath(inherit(cmd, disk)))
 	}
-	if m.control, err = m.addPort(cmd, wire.ControlPort); err != nil {
+	if m.control, err = m.addPort(cmd, wire.ControlPort, opts.silence); err != nil {
 		return err
 	}
-	if m.input, err = m.addPort(cmd, wire.InputPort); err != nil {
+	if m.input, err = m.addPort(cmd, wire.InputPort, opts.silence); err != nil {
 		return err
 	}
 	return m.start(cmd)
 }
 
-func (m *machine) addPort(qemu *exec.Cmd, name string) (*wire.Conn, error) {
+func (m *machine) addPort(qemu *exec.Cmd, name string, silence time.Duration) (*wire.Conn, error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
@@ -191,7 +191,24 @@ func (m *machine) addPort(qemu *exec.Cmd, name string) (*wire.Conn, error) {
 		"-chardev", fmt.Sprintf("socket,id=%s,fd=%d", name, inherit(qemu, theirs)),
 		"-device", fmt.Sprintf("virtserialport,chardev=%s,name=%[1]s", name),
 	)
-	return wire.NewConn(ours), nil
+	return wire.NewConn(port{ours, silence}), nil
+}
+
+var errFrozen = errors.New("it has frozen")
+
+// port is the host's end of one. A read fails if the machine says nothing for too long.
+type port struct {
+	*os.File
+	silence time.Duration
+}
+
+func (p port) Read(b []byte) (int, error) {
+	_ = p.SetReadDeadline(time.Now().Add(p.silence)) // the read reports a closed file
+	n, err := p.File.Read(b)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		err = fmt.Errorf("%w: its init has been silent for %v", errFrozen, p.silence)
+	}
+	return n, err
 }
 
 func kernelArgs() string {

@@ -1,6 +1,6 @@
 // Command lab runs a command where KVM and ublk work, on a host that has neither:
 //
-//	lab [-cpus N] [-memory MiB] [-timeout D] [-emulate] [-disk FILE] [COMMAND ARGS...]
+//	lab [-cpus N] [-memory MiB] [-timeout D] [-silence D] [-again] [-emulate] [-disk FILE] [COMMAND ARGS...]
 //	go test -exec /path/to/lab ./ublk
 //
 // The command runs as root in an emulated machine with AMD's virtualization
@@ -42,10 +42,10 @@ const (
 )
 
 type options struct {
-	cpus, memory int
-	timeout      time.Duration
-	emulate      bool
-	disk         string
+	cpus, memory     int
+	timeout, silence time.Duration
+	emulate, again   bool
+	disk             string
 }
 
 func main() {
@@ -76,7 +76,12 @@ func run(args []string) (int, error) {
 	if len(args) == 0 {
 		job.Terminal = terminalSize()
 	}
-	return emulate(opts, job)
+	status, err := emulate(opts, job)
+	if opts.again && errors.Is(err, errFrozen) {
+		fmt.Fprintf(os.Stderr, "lab: %v\nlab: RUNNING THE COMMAND AGAIN, in a new machine\n", err)
+		return emulate(opts, job)
+	}
+	return status, err
 }
 
 func parseFlags(args []string) (opts options, command []string, err error) {
@@ -84,6 +89,8 @@ func parseFlags(args []string) (opts options, command []string, err error) {
 	flags.IntVar(&opts.cpus, "cpus", 1, "processors; they take turns on one of the host's, so more are slower")
 	flags.IntVar(&opts.memory, "memory", 6144, "memory in `MiB`, taken from the host only as it is used")
 	flags.DurationVar(&opts.timeout, "timeout", time.Hour, "fail after this long; 0 or a terminal's shell has no limit")
+	flags.DurationVar(&opts.silence, "silence", 2*time.Minute, "take a machine to have frozen when its init has not run for this long")
+	flags.BoolVar(&opts.again, "again", false, "run the command once more if the machine freezes, which is the emulator's fault")
 	flags.BoolVar(&opts.emulate, "emulate", false, "use the machine even if the host has KVM and ublk")
 	flags.StringVar(&opts.disk, "disk", "", "`file` to give the machine as /dev/vdb, which keeps what is written to it")
 	flags.Usage = func() {
@@ -96,6 +103,8 @@ func parseFlags(args []string) (opts options, command []string, err error) {
 		err = errors.New("-cpus must be at least 1")
 	case opts.memory < minMemory:
 		err = fmt.Errorf("-memory must be at least %d", minMemory)
+	case opts.silence <= wire.BeatEvery:
+		err = fmt.Errorf("-silence must be over %v", wire.BeatEvery)
 	case opts.timeout < 0:
 		err = errors.New("-timeout must not be negative")
 	}

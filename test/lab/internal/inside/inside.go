@@ -46,6 +46,11 @@ func run() error {
 	if err != nil {
 		return err
 	}
+	go func() {
+		for control.Send(wire.Message{Kind: wire.Beat}) == nil {
+			time.Sleep(wire.BeatEvery)
+		}
+	}()
 	job := start.Job
 	now := unix.NsecToTimespec(job.Now.UnixNano())
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {

@@ -2,7 +2,7 @@
 // binary, so messages are plain gob, over virtio serial ports.
 //
 // The init opens each port with a Ready message. On ControlPort it is then given
-// a Job, sends the command's output, and ends with its Status. Input has a port
+// a Job, sends the command's output and Beats, and ends with its Status. Input has a port
 // of its own, so that a command that reads none still gets its signals.
 package wire
 
@@ -53,7 +53,11 @@ const (
 	Stdout
 	Stderr
 	Status
+	Beat
 )
+
+// BeatEvery is how often the init says that its machine still runs.
+const BeatEvery = 2 * time.Second
 
 // Message is one thing said.
 type Message struct {
