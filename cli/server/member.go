@@ -103,6 +103,13 @@ func (m *membership) forSandboxes() sandbox.Cluster {
 	return m.Member
 }
 
+func (m *membership) unready() (why string) {
+	if m == nil {
+		return ""
+	}
+	return m.Unready()
+}
+
 // join lets the port's server answer for the cluster. It is to be stopped before that.
 func (n *node) join(cfg *proxy.Config) error {
 	m := n.membership

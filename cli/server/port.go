@@ -48,6 +48,7 @@ func (n *node) serve(context.Context) error {
 	api := httpapi.New(waits, httpapi.Config{
 		Sandboxes: n.sandboxes, Templates: n.templates, Teams: n.teams, Key: n.key, Admission: n.gate,
 		Snapshots: n.snapshots, Storage: n.storage, Builds: n.builds, Images: n.images, Uploads: n.uploads, Runtime: n.runtime,
+		Unready: n.membership.unready,
 		Settings: httpapi.Settings{
 			Limits: n.limits.Limits, Domain: n.suffix, Node: n.records.Node(), AutoPause: n.autoPause, Retention: n.retention,
 			Shape: n.base, MaxMemoryMB: max(n.base.MemoryMB, int(n.memoryBytes>>20)),

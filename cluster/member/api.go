@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"regexp"
 	"strconv"
+	"strings"
 
 	"github.com/valyala/fasthttp"
 
@@ -54,6 +55,8 @@ func (m *Member) Handler(api fasthttp.RequestHandler) fasthttp.RequestHandler {
 			m.create(c, api)
 		} else if parts := sandboxPath.FindStringSubmatch(string(path)); parts != nil {
 			m.about(c, api, parts[1], parts[2])
+		} else if id, ok := strings.CutPrefix(string(path), "/storage/nodes/"); ok && c.IsDelete() {
+			m.forgetNode(c, api, id)
 		} else {
 			api(c)
 		}
@@ -99,6 +102,22 @@ func (m *Member) reload(*fasthttp.RequestCtx, any) (struct{}, error) {
 func (m *Member) signer(_ *fasthttp.RequestCtx, signed cluster.Signed) (cluster.Signed, error) {
 	signed.Sandbox = proxy.Signer(m.Sandboxes.List(), signed.Method, signed.URL)
 	return signed, nil
+}
+
+// forgetNode keeps the repository from giving up pauses that other nodes have yet to take.
+func (m *Member) forgetNode(c *fasthttp.RequestCtx, api fasthttp.RequestHandler, id string) {
+	if caller, known := m.callerOf(c); !known || caller != team.Operator {
+		api(c)
+		return
+	}
+	switch offered, err := m.etcd.Offered(m.life, id); {
+	case err != nil:
+		link.Fail(c, &link.Failure{Code: fasthttp.StatusServiceUnavailable, Message: "cannot tell whether the node has paused sandboxes: " + err.Error()})
+	case len(offered) > 0:
+		link.Fail(c, &link.Failure{Code: fasthttp.StatusConflict, Message: fmt.Sprintf("%d paused sandboxes have yet to move off the node; `aenv node dead` moves them", len(offered))})
+	default:
+		api(c)
+	}
 }
 
 // create first sees that one node alone serves an Idempotency-Key.

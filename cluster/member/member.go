@@ -156,6 +156,17 @@ func (m *Member) attend(lease context.Context) {
 	}
 }
 
+// Unready says why the cluster would give this node no sandbox, if it would not.
+func (m *Member) Unready() (why string) {
+	switch self, known := m.etcd.View().Node(m.id); {
+	case m.draining():
+		return "it is draining"
+	case !known || !self.Accepts() || m.etcd.Ready() != nil:
+		return "it is out of touch with its cluster"
+	}
+	return ""
+}
+
 // Find is where a sandbox has lately gone, for the requests that still come here.
 func (m *Member) Find(id string) (link.Peer, bool) {
 	to, moved := m.Sandboxes.MovedTo(id)

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"agentenv/ebpf/nettest"
 	"agentenv/internal/e2b"
 	"agentenv/internal/failpoint"
 	"agentenv/internal/isolate"
@@ -72,12 +73,17 @@ type server struct {
 	args      []string
 	cmd       *exec.Cmd
 	exited    chan error
-	idle      inventory // what it has with no sandbox and no snapshot
+	host      *nettest.Host // where it runs, if that is not the test's own namespace
+	cluster   *rig          // if it stands for one
+	idle      inventory     // what it has with no sandbox and no snapshot
 }
 
 // newServer starts a server. When the test ends, it deletes everything through
 // the API and checks that nothing is left, first with the server running and then without.
 func newServer(t testing.TB, args ...string) *server {
+	if throughGateway != nil {
+		return throughGateway.asServer(t, args)
+	}
 	vmm := testenv.VMM(t)
 	s := &server{t: t, vmm: vmm, args: args, home: cloneSeed(t, vmm)}
 	before := takeInventory(t, s)
@@ -159,21 +165,33 @@ func cleanEnv() []string {
 	return slices.DeleteFunc(os.Environ(), regexp.MustCompile(`(?i)^(e2b_\w+|aenv_\w+|\w+_proxy)=`).MatchString)
 }
 
-var servingLine = regexp.MustCompile(`msg=serving url=(\S+)`)
+var (
+	servingLine = regexp.MustCompile(`msg=serving url=(\S+)`)
+	joinedLine  = regexp.MustCompile(`msg="joined the cluster" node=(\S+)`)
+)
 
 // launch is start without the wait.
 func (s *server) launch() {
 	s.t.Helper()
-	log, err := os.OpenFile(s.path("server.log"), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
-	must(s.t, err)
-	defer log.Close()
 	listen := "127.0.0.1:0"
 	if s.Client != nil {
 		listen = strings.TrimPrefix(s.URL, "http://")
 	}
-	cmd, exited := s.command(append([]string{"serve", "--listen", listen}, s.args...)...), make(chan error, 1)
+	s.spawn(append([]string{"serve", "--listen", listen}, s.args...)...)
+}
+
+func (s *server) spawn(args ...string) {
+	s.t.Helper()
+	log, err := os.OpenFile(s.path("server.log"), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
+	must(s.t, err)
+	defer log.Close()
+	cmd, exited := s.command(args...), make(chan error, 1)
 	cmd.Stdout, cmd.Stderr = log, log
-	must(s.t, cmd.Start())
+	if s.host != nil {
+		must(s.t, s.host.Do(cmd.Start))
+	} else {
+		must(s.t, cmd.Start())
+	}
 	go func() { exited <- cmd.Wait() }()
 	s.cmd, s.exited = cmd, exited
 }
@@ -182,6 +200,12 @@ func (s *server) start() {
 	s.t.Helper()
 	earlier := len(s.read("server.log"))
 	s.launch()
+	s.awaitServing(earlier)
+}
+
+// awaitServing reads the log from that offset.
+func (s *server) awaitServing(earlier int) {
+	s.t.Helper()
 	var said string
 	eventually(s.t, func() error {
 		if said = s.read("server.log")[earlier:]; !servingLine.MatchString(said) && len(s.exited) == 0 {
@@ -196,6 +220,9 @@ func (s *server) start() {
 		}
 	}
 	s.Client = e2b.NewClient(servingLine.FindStringSubmatch(said)[1], strings.TrimSpace(s.read("api-key")))
+	if s.host != nil {
+		s.HTTP.Transport = from(s.host)
+	}
 }
 
 func (s *server) signal(signal syscall.Signal) error {
@@ -212,6 +239,10 @@ func (s *server) stop() {
 
 func (s *server) restart() {
 	s.t.Helper()
+	if s.cluster != nil {
+		s.cluster.restartAll()
+		return
+	}
 	s.stop()
 	s.start()
 }
@@ -238,6 +269,10 @@ func (s *server) halt() {
 		}
 		return nil
 	})
+	s.unmount()
+}
+
+func (s *server) unmount() {
 	for _, mount := range []string{"run/fuse", "run/staging", "run/bpf"} {
 		_ = unix.Unmount(s.path(mount), unix.MNT_DETACH) // a clean stop has done it
 	}

@@ -12,7 +12,11 @@ import (
 func TestTemplatesThroughTheSDK(t *testing.T) {
 	slowInLab(t)
 	s, registry := newServer(t), imagetest.StartPrivateRegistry(t, "reader", "s3cret")
-	cmd := s.sdkProgram("test/sdk", python, "templates.py", registry.Push(t, "debian", imagetest.Debian(t)).Ref, registry.Username, registry.Password)
+	image := registry.Push(t, "debian", imagetest.Debian(t)).Ref
+	if address, _, _ := strings.Cut(image, "/"); s.cluster != nil {
+		s.cluster.share(t, address)
+	}
+	cmd := s.sdkProgram("test/sdk", python, "templates.py", image, registry.Username, registry.Password)
 	if !testing.Short() {
 		cmd.Args = append(cmd.Args, "full")
 	}
