@@ -40,10 +40,11 @@ const (
 	Collectors Kind = "collectors"
 	Claims     Kind = "claims"
 	Teams      Kind = "teams"
+	Moves      Kind = "moves"
 )
 
 // Kinds is every kind.
-var Kinds = []Kind{Layers, Traces, States, Manifests, Derived, Templates, Images, Blanks, Nodes, Pins, Collectors, Claims, Teams}
+var Kinds = []Kind{Layers, Traces, States, Manifests, Derived, Templates, Images, Blanks, Nodes, Pins, Collectors, Claims, Teams, Moves}
 
 // MaxSmall bounds the objects that Read, Load and Swap take.
 const MaxSmall = 16 << 20

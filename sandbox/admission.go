@@ -31,7 +31,9 @@ func (m *Manager) PauseIdle(ctx context.Context, id string, since time.Time) err
 	if err := m.pauseIdle(id, since); err != nil {
 		return err
 	}
-	_ = m.WaitDurable(ctx, id) // it is paused, whatever becomes of it
+	if s, err := m.find(id); err == nil {
+		_ = s.awaitCaptures(ctx) // it is paused, whatever becomes of it
+	}
 	return nil
 }
 

@@ -20,6 +20,9 @@ var (
 	ErrNotOffered = errors.New("the pause could not be offered to the cluster")
 )
 
+// Unknown stands for the node of a sandbox that was on its way here when the cluster lost its memory.
+const Unknown = "?"
+
 // Cluster is the rest of a cluster, as far as a Manager needs it. A method that
 // fails sees that Reconcile is called later. takenBy is the node that has the sandbox now, if another does.
 type Cluster interface {
@@ -28,6 +31,8 @@ type Cluster interface {
 	Withdraw(id string) (takenBy string, err error)
 	// Standing is the outcome of all that has been asked about the sandbox so far.
 	Standing(id string) (offered bool, takenBy string, err error)
+	// Arrived notes a move where it outlasts the cluster's memory.
+	Arrived(Record) error
 	// List has requests for a sandbox led to this node, and Forget undoes all that was said of it.
 	List(id string) error
 	Forget(id string) error
@@ -115,6 +120,11 @@ func (m *Manager) withdraw(s *sandbox) error {
 // confirm learns a sandbox's standing. Its error is ErrNotFound if that is not this node's.
 func (m *Manager) confirm(s *sandbox) error {
 	onOffer, takenBy, err := m.cluster.Standing(s.record.ID)
+	if err == nil && onOffer && s.record.Arriving {
+		if err = m.cluster.Arrived(s.record); err == nil { // in time, if the cluster still remembers
+			onOffer, takenBy, err = m.cluster.Standing(s.record.ID)
+		}
+	}
 	switch {
 	case err != nil:
 		return fmt.Errorf("%w: %w", ErrUnconfirmed, err)
@@ -123,13 +133,15 @@ func (m *Manager) confirm(s *sandbox) error {
 	case takenBy != "" || s.record.Arriving && !onOffer:
 		return m.depart(s, takenBy)
 	}
-	if record := s.record; record.Arriving {
+	if record := s.record; record.Arriving && s.release == nil { // one that is set aside keeps its record as it is
 		record.Arriving = false
 		if err := m.records.put(record); err != nil {
 			return err
 		}
 		s.set(func() { s.record = record })
 		m.enter(s)
+		m.departures.note(record.ID, "")
+		m.journal.reopen(record.ID)
 		m.announce(record.ID, slog.LevelInfo, "sandbox arrived", "snapshot", record.Snapshot)
 	}
 	s.stand(map[bool]standing{true: offered, false: private}[onOffer])
@@ -138,6 +150,11 @@ func (m *Manager) confirm(s *sandbox) error {
 
 // depart lets go of a sandbox that is another node's. It returns ErrNotFound once that is done.
 func (m *Manager) depart(s *sandbox, to string) error {
+	if to == Unknown { // this may be its only record, or one of two
+		s.set(func() { s.record.Arriving = false })
+		m.lose(s, "etcd lost its data while the sandbox was moving, so another node may have it")
+		return errors.Join(s.check(), m.cluster.Forget(s.record.ID))
+	}
 	if s.paused != nil {
 		s.paused.Share()
 	}
@@ -166,10 +183,8 @@ func (m *Manager) Reconcile(id string) error {
 			return err
 		case s.record.State == Lost:
 			return m.withdraw(s)
-		case s.record.Suspended:
-			return m.resumeSuspended(s)
 		}
-		return m.offer(s)
+		return errors.Join(m.resumeSuspended(s), m.offer(s))
 	})
 	if errors.Is(err, ErrNotFound) {
 		return m.cluster.Forget(id)

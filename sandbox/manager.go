@@ -150,6 +150,13 @@ func (m *Manager) WaitDurable(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
+	if err := s.awaitCaptures(ctx); err != nil {
+		return err
+	}
+	return s.awaitOffer(ctx)
+}
+
+func (s *sandbox) awaitCaptures(ctx context.Context) error {
 	s.mu.Lock()
 	captures := slices.Clone(s.captures)
 	s.mu.Unlock()
@@ -158,7 +165,7 @@ func (m *Manager) WaitDurable(ctx context.Context, id string) error {
 			return err
 		}
 	}
-	return s.awaitOffer(ctx)
+	return nil
 }
 
 // Serving returns the machine that serves a sandbox's traffic. If the sandbox

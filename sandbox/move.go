@@ -44,10 +44,8 @@ func (m *Manager) Take(record Record, swap func() error) error {
 	if err := m.confirm(s); err != nil {
 		return fmt.Errorf("the sandbox was not taken: %w", errors.Join(swapErr, err))
 	}
-	m.departures.note(record.ID, "")
-	m.journal.reopen(record.ID)
 	if err := m.resumeSuspended(s); err != nil && !errors.Is(err, ErrNotFound) {
-		m.announce(record.ID, slog.LevelError, "a sandbox that was moved stays paused", "error", err.Error())
+		m.announce(record.ID, slog.LevelError, "a sandbox that was moved could not be resumed", "error", err.Error())
 	}
 	return nil
 }

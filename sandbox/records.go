@@ -195,7 +195,7 @@ func (b *batch) apply(bucket *bbolt.Bucket) (err error) {
 
 // RunningVMs names the machines of the sandboxes that are on record as running.
 func (r *Records) RunningVMs() (vms []string, err error) {
-	records, err := r.all()
+	records, err := r.All()
 	for _, record := range records {
 		if record.State == Running {
 			vms = append(vms, record.VM)
@@ -204,7 +204,8 @@ func (r *Records) RunningVMs() (vms []string, err error) {
 	return vms, err
 }
 
-func (r *Records) all() (records []Record, err error) {
+// All reads every record.
+func (r *Records) All() (records []Record, err error) {
 	err = r.db.View(func(tx *bbolt.Tx) error {
 		return tx.Bucket(sandboxBucket).ForEach(func(id, data []byte) error {
 			record, err := DecodeRecord(data)

@@ -19,7 +19,7 @@ import (
 // Open loads the sandboxes on record and holds their snapshots. It touches no
 // VM: Adopt and ResumeSuspended do. cluster is nil on a node that stands alone.
 func Open(records *Records, snapshots *snapshot.Store, rt *machine.Runtime, rates Rates, teams *team.Registry, cluster Cluster) (*Manager, error) {
-	stored, err := records.all()
+	stored, err := records.All()
 	if err != nil {
 		return nil, err
 	}
@@ -53,9 +53,6 @@ func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) (err error) {
 		if err == nil {
 			s.follow(s.paused)
 			go m.followCompaction(s, s.paused)
-			if !s.paused.Durability.Durable() {
-				m.offerSoon(s)
-			}
 		} else if errors.Is(err, snapshot.ErrUnreadable) {
 			if s.release = snapshots.KeepInherited(); s.record.State != Running { // which needs its last pause only if it is lost
 				m.setAside(s, err)
@@ -80,6 +77,9 @@ func (m *Manager) reclaim(s *sandbox, snapshots *snapshot.Store) (err error) {
 func (m *Manager) Adopt() error {
 	err := m.each(64, func(s *sandbox) error {
 		if s.record.State != Running {
+			if s.paused != nil && !s.paused.Durability.Durable() { // its commit has only just been taken up again
+				m.offerSoon(s)
+			}
 			return nil
 		}
 		policy, err := s.record.Egress.policy(nil)
@@ -151,7 +151,8 @@ func (m *Manager) resumeSuspended(s *sandbox) (err error) {
 		m.note(s.record.ID, slog.LevelInfo, "sandbox expired")
 		return m.remove(s)
 	case !expired:
-		if err = m.resume(s, Whole, func(r *Record) { r.State, r.Suspended = Running, false }); err == nil || errors.Is(err, ErrUnconfirmed) {
+		err = m.resume(s, Whole, func(r *Record) { r.State, r.Suspended = Running, false })
+		if err == nil || errors.Is(err, ErrUnconfirmed) || s.clustered && errors.Is(err, machine.ErrNoMemory) {
 			return err // Reconcile comes back to it
 		}
 	}

@@ -136,6 +136,8 @@ type Record struct {
 	Suspended bool `json:"suspended,omitempty"`
 	// Arriving marks a paused sandbox that this node has asked to take from another, and may not have got.
 	Arriving bool `json:"arriving,omitempty"`
+	// Moves is how often it has changed its node.
+	Moves int `json:"moves,omitempty"`
 	// Cause is why it was lost.
 	Cause string `json:"cause,omitempty"`
 }

@@ -183,12 +183,13 @@ func (s *Store) deleteGarbage(n *notice, o object) error {
 	return nil
 }
 
-// tidy removes what nodes that died have left.
+// tidy removes what nodes that died have left, and the notes of old moves.
 func (s *Store) tidy(ctx context.Context) error {
-	for _, kind := range []repo.Kind{repo.Collectors, repo.Claims} {
+	const day = 24 * time.Hour
+	for kind, life := range map[repo.Kind]time.Duration{repo.Collectors: day, repo.Claims: day, repo.Moves: 30 * day} {
 		entries, err := s.repo.List(ctx, kind, "")
 		for _, e := range entries {
-			if err == nil && e.Name != lastCollection && time.Since(e.Modified) > 24*time.Hour {
+			if err == nil && e.Name != lastCollection && time.Since(e.Modified) > life {
 				err = s.repo.Delete(ctx, kind, e.Name)
 			}
 		}

@@ -86,7 +86,7 @@ func (n *node) openMember(context.Context) (err error) {
 	if self.Address, err = n.cluster.advertised(m.listener.Addr().String()); err != nil {
 		return err
 	}
-	m.Member = member.New(m.directory, m.links, self)
+	m.Member = member.New(m.directory, m.links, self, n.records, n.storage.Repo())
 	n.unlessLeaving(func() error {
 		if n.sandboxes != nil {
 			n.sandboxes.AwaitOffers()

@@ -55,12 +55,12 @@ func (m *Member) List(ctx context.Context, sandbox string) error {
 	return err
 }
 
-// Take makes an offer this node's. It is still on offer.
-func (m *Member) Take(ctx context.Context, o *Offer) error {
+// Take makes an offer this node's. It is still on offer, with a new record.
+func (m *Member) Take(ctx context.Context, o *Offer, record []byte) error {
 	theirs := m.of(offersKey, o.Node, o.Sandbox)
 	done, err := m.fenced(ctx, all(at(theirs, o.revision)), append(m.settleIn(o.Sandbox),
 		clientv3.OpDelete(theirs), clientv3.OpDelete(m.of(awayKey, o.Node, o.Sandbox)), clientv3.OpPut(m.of(movedKey, o.Node, o.Sandbox), m.self.ID),
-		put(m.of(offersKey, m.self.ID, o.Sandbox), storedOffer{formatVersion, o.Needs, o.sealed}), clientv3.OpDelete(m.of(movedKey, m.self.ID, o.Sandbox)),
+		put(m.of(offersKey, m.self.ID, o.Sandbox), storedOffer{formatVersion, o.Needs, m.secret.Seal(record, o.Sandbox)}), clientv3.OpDelete(m.of(movedKey, m.self.ID, o.Sandbox)),
 	))
 	if err == nil && !done.Succeeded {
 		return ErrWithdrawn

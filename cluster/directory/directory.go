@@ -13,7 +13,7 @@
 //   - A write that was given up may still happen. So each of a node's is conditional on the revision
 //     of its own key, its fence, and after any doubt it moves the fence before it trusts what it reads.
 //   - A node gives up a sandbox only on the word of a key in moved, never because one is missing.
-//     An etcd that has lost its data is filled again by the nodes.
+//     An etcd that has lost its data is filled again by the nodes, each of which first recalls those keys.
 //   - A node is declared dead only while it has no lease, and takes no lease while it is dead.
 package directory
 

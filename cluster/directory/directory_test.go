@@ -96,7 +96,7 @@ func TestOfTakersAndAWithdrawalOneWins(t *testing.T) {
 				if m == a {
 					takenBy, err = m.Withdraw(ctx, id)
 				} else {
-					err = m.Take(ctx, offer)
+					err = m.Take(ctx, offer, []byte("record"))
 				}
 				if err == nil && takenBy == "" && wins.Add(1) == 1 {
 					winner = m
@@ -116,10 +116,10 @@ func TestAnOfferThatWasReplacedCannotBeTaken(t *testing.T) {
 	b, _ := w.join("b")
 	owners, id := w.FollowOwners(), cluster.NewID(a.self.ID)
 	stale, fresh := w.offer(a, id), w.offer(a, id)
-	if err := b.Take(ctx, stale); !errors.Is(err, ErrWithdrawn) {
+	if err := b.Take(ctx, stale, []byte("record")); !errors.Is(err, ErrWithdrawn) {
 		t.Fatalf("an earlier pause was taken: %v", err)
 	}
-	must(t, b.Take(ctx, fresh))
+	must(t, b.Take(ctx, fresh, []byte("record")))
 	awaitOwner(t, owners, id, b)
 	if takenBy, err := a.Offer(ctx, id, vmm.Needs{}, nil); takenBy != b.self.ID {
 		t.Fatalf("its old node could offer it: %v", err)
@@ -128,7 +128,7 @@ func TestAnOfferThatWasReplacedCannotBeTaken(t *testing.T) {
 	// It comes home, with its record.
 	where, err := w.Locate(ctx, b.self.ID, id)
 	must(t, err)
-	must(t, a.Take(ctx, where.Offer))
+	must(t, a.Take(ctx, where.Offer, []byte("record")))
 	awaitOwner(t, owners, id, a)
 	record, err := w.Record(where.Offer)
 	mentions, _ := a.Mentions(ctx)
@@ -179,7 +179,7 @@ func TestDeath(t *testing.T) {
 	if holder, first, err := b.Claim(ctx, "team", "key"); holder != b.self.Peer || !first {
 		t.Fatalf("a dead node's claim gave %v, %v", holder, err)
 	}
-	must(t, b.Take(ctx, offer))
+	must(t, b.Take(ctx, offer, []byte("record")))
 	must(t, w.Remove(ctx, a.self.ID))
 	must(t, a.Revive(ctx))
 	if takenBy, err := a.Withdraw(ctx, id); takenBy != b.self.ID {
@@ -208,7 +208,7 @@ func TestTheViewOutlivesEtcdAndItsData(t *testing.T) {
 	a, lease := w.join("a")
 	b, _ := w.join("b")
 	owners, id := w.FollowOwners(), cluster.NewID(a.self.ID)
-	must(t, b.Take(ctx, w.offer(a, id)))
+	must(t, b.Take(ctx, w.offer(a, id), []byte("record")))
 	awaitOwner(t, owners, id, b)
 	w.etcd.Kill()
 	eventually(t, func() error {

@@ -23,6 +23,9 @@ var (
 // calls about one sandbox must be made one at a time.
 type Member struct {
 	*Directory
+	// Recall, if it is set, tells an etcd that does not know the node which of its sandboxes have been taken, and by whom.
+	Recall func(context.Context) (takenBy map[string]string, err error)
+
 	self Node
 	key  string
 
@@ -92,6 +95,11 @@ func (m *Member) moveFence(ctx context.Context, revive bool) (int64, error) {
 		case old.revision == 0 && done.Responses[1].GetResponseRange().Count > 0:
 			return 0, fmt.Errorf("%w, with %s: start this one with a new home", ErrNamesake, cluster.Tag(m.self.ID))
 		}
+		if old.revision == 0 && m.Recall != nil {
+			if err := m.refill(ctx); err != nil {
+				return 0, err
+			}
+		}
 		node := m.self
 		node.Draining = was.Draining
 		if done, err = m.txn(ctx, all(at(m.key, old.revision)), all(put(m.key, storedNode{formatVersion, node}))); err != nil {
@@ -104,6 +112,16 @@ func (m *Member) moveFence(ctx context.Context, revive bool) (int64, error) {
 			return m.fence, nil
 		}
 	}
+}
+
+func (m *Member) refill(ctx context.Context) error {
+	takenBy, err := m.Recall(ctx)
+	for sandbox, node := range takenBy {
+		if err == nil {
+			_, err = m.txn(ctx, all(absent(m.key)), all(clientv3.OpPut(m.of(movedKey, m.self.ID, sandbox), node)))
+		}
+	}
+	return err
 }
 
 // fenced is txn, after which no earlier write of this node's can happen. With ErrNotAsked, neither can this.

@@ -326,7 +326,7 @@ func (n *fake) take(from, sandbox string) error {
 	if err != nil || where.Offer == nil {
 		return fmt.Errorf("not on offer: %w", err)
 	}
-	return n.member.Take(context.Background(), where.Offer)
+	return n.member.Take(context.Background(), where.Offer, []byte("record"))
 }
 
 // crewOf is a team's nodes in their order.

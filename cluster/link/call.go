@@ -81,6 +81,9 @@ type Failure struct {
 
 func (f *Failure) Error() string { return f.Message }
 
+// headerCall tells a member's own request from a client's that it passes on, from which it has taken such headers.
+const headerCall = "Aenv-Call"
+
 // Call posts in to one of the cluster's own routes, and reads the reply into out, which may be nil.
 // An error is a Failure, or as for Do.
 func (l *Link) Call(ctx context.Context, route string, in, out any) error {
@@ -93,6 +96,7 @@ func (l *Link) Call(ctx context.Context, route string, in, out any) error {
 	defer fasthttp.ReleaseResponse(resp)
 	req.Header.SetMethod(fasthttp.MethodPost)
 	req.SetRequestURI(route)
+	req.Header.Set(headerCall, "1")
 	req.SetBodyRaw(body)
 	if err := l.Do(ctx, req, resp); err != nil {
 		return err
@@ -113,7 +117,9 @@ func (l *Link) Call(ctx context.Context, route string, in, out any) error {
 func Handler[In, Out any](serve func(*fasthttp.RequestCtx, In) (Out, error)) fasthttp.RequestHandler {
 	return func(c *fasthttp.RequestCtx) {
 		var in In
-		if err := json.Unmarshal(c.PostBody(), &in); err != nil {
+		if len(c.Request.Header.Peek(headerCall)) == 0 {
+			Fail(c, &Failure{fasthttp.StatusForbidden, "only the cluster's own processes may call this"})
+		} else if err := json.Unmarshal(c.PostBody(), &in); err != nil {
 			Fail(c, &Failure{fasthttp.StatusBadRequest, "the body is not what this route takes: " + err.Error()})
 		} else if out, err := serve(c, in); err != nil {
 			Fail(c, err)

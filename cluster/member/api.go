@@ -227,6 +227,7 @@ func (m *Member) passOn(c *fasthttp.RequestCtx, to link.Peer) {
 		return
 	}
 	c.Request.Header.Set(headerHops, strconv.Itoa(hops+1))
+	c.URI().DisablePathNormalizing = true // or a path could lead out of its sandbox
 	ctx, stop := httpapi.WhileWanted(always, c)
 	defer stop()
 	err := m.links.To(to).Do(ctx, &c.Request, &c.Response)

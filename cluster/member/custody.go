@@ -168,5 +168,13 @@ func (m *Member) take(_ *fasthttp.RequestCtx, request cluster.TakeRequest) (none
 	if from, _ := m.etcd.View().Node(request.From); (record.Suspended || from.Accepts()) && m.Room(record.Shape) == 0 {
 		return none, errShort
 	}
-	return none, m.Sandboxes.Take(record, func() error { return m.etcd.Take(always, where.Offer) })
+	record.Moves++
+	if data, err = record.Encode(); err != nil {
+		return none, err
+	}
+	err = m.Sandboxes.Take(record, func() error { return m.etcd.Take(always, where.Offer, data) })
+	if info, _ := m.Sandboxes.Get(record.ID); info.Suspended { // it is waiting for memory
+		m.backlog.add(record.ID)
+	}
+	return none, err
 }

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// durableWait bounds how long a running sandbox is kept paused for a repository that does not answer.
+	// durableWait bounds how long a running sandbox is kept paused for a repository or a node that does not answer.
 	durableWait = 5 * time.Minute
 	// The rest after a pass that left some behind doubles up to this, since each pass may pause them.
 	longestRest = 2 * time.Minute
@@ -116,7 +116,7 @@ func (m *Member) move(ctx context.Context, id string, states ...sandbox.State) e
 	ctx, cancel := context.WithTimeout(ctx, durableWait)
 	defer cancel()
 	err := m.Sandboxes.Move(ctx, id, states, func() error {
-		owner, err := m.placer.Rehome(m.life, m.id, id)
+		owner, err := m.placer.Rehome(ctx, m.id, id)
 		if owner == m.id {
 			return errors.New("it is not on offer")
 		}

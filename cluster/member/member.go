@@ -17,6 +17,7 @@ import (
 	"agentenv/cluster/directory"
 	"agentenv/cluster/link"
 	"agentenv/cluster/placer"
+	"agentenv/repo"
 	"agentenv/sandbox"
 	"agentenv/sandbox/admission"
 	"agentenv/sandbox/machine"
@@ -44,10 +45,12 @@ type Node struct {
 // Member is a sandbox.Cluster. It is safe for concurrent use.
 type Member struct {
 	Node
-	id     string
-	etcd   *directory.Member
-	links  *link.Links
-	placer placer.Placer
+	id      string
+	etcd    *directory.Member
+	links   *link.Links
+	placer  placer.Placer
+	records *sandbox.Records
+	repo    *repo.Repo
 
 	life    context.Context // ends with Stop
 	end     context.CancelFunc
@@ -63,8 +66,9 @@ type Member struct {
 }
 
 // New returns a member that can withdraw offers, and does nothing else until Start.
-func New(d *directory.Directory, links *link.Links, self directory.Node) *Member {
-	m := &Member{id: self.ID, etcd: d.Member(self), links: links, placer: placer.Placer{Directory: d, Links: links}}
+func New(d *directory.Directory, links *link.Links, self directory.Node, records *sandbox.Records, r *repo.Repo) *Member {
+	m := &Member{id: self.ID, etcd: d.Member(self), links: links, placer: placer.Placer{Directory: d, Links: links}, records: records, repo: r}
+	m.etcd.Recall = m.recall
 	m.backlog.more = make(chan struct{}, 1)
 	m.life, m.end = context.WithCancel(context.Background())
 	return m

@@ -156,7 +156,7 @@ func (n *Node) Take(ctx context.Context, request cluster.TakeRequest) error {
 	if err = cmp.Or(err, n.cfg.Abilities.Check(where.Offer.Needs)); err != nil {
 		return err
 	}
-	if err := n.etcd.Take(ctx, where.Offer); err != nil {
+	if err := n.etcd.Take(ctx, where.Offer, data); err != nil {
 		return err
 	}
 	n.store(Sandbox{ID: record.ID, Template: record.Alias, StartedAt: record.StartedAt.UnixNano(), Paused: true})

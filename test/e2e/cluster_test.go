@@ -60,7 +60,7 @@ func TestCluster(t *testing.T) {
 
 func (r *rig) testRouting() {
 	t, other := r.t, r.gateways[1].server
-	equal(t, strings.Count(r.api.operate("node", "ls"), " ready "), 3)
+	equal(t, strings.Count(r.api.operate("node", "ls"), "ready"), 3)
 	var ids []string
 	for _, m := range r.members {
 		b := r.on(m, nil)
@@ -110,6 +110,7 @@ func (r *rig) testDrain() {
 	equal(t, running.info().EndAt, deadline)
 	equal(t, running.run("cat /proc/"+pid+"/comm"), "sleep")
 	equal(t, running.via(m.server).note("after"), "before after")
+	m.wantError(404, "no route", "POST", paused.Path()+"/../../cluster/report", "{}", "X-API-Key", r.key)
 	paused.via(m.server).resume()
 	equal(t, paused.via(r.gateways[1].server).note("resumed"), "parked resumed")
 	r.api.operate("node", "undrain", m.id)
@@ -134,8 +135,6 @@ func (r *rig) testControlPlaneLoss() {
 	running.pause()
 	equal(t, len(survivor.list("")), 2)
 
-	// The nodes fill an etcd that has lost everything.
-	must(t, r.etcd.Wipe())
 	must(t, r.etcd.Start())
 	for _, p := range []*role{r.gateways[0], r.schedulers[0], r.schedulers[1]} {
 		p.start()
@@ -168,12 +167,16 @@ func (r *rig) testNodeLoss() {
 		return nil
 	})
 
-	// What it had on record is no longer its own, and what it held in the repository is not needed.
+	// What it had on record is no longer its own, even if etcd has forgotten that. What it held in the repository is not needed.
+	r.etcd.Kill()
+	must(t, r.etcd.Wipe())
+	must(t, r.etcd.Start())
 	m.start()
 	r.awaitReady()
 	m.awaitOnly("state=running,paused,lost", running.ID)
+	unasked.awaitDurable()
 	r.api.collect()
-	unasked.resume()
+	eventually(t, unasked.tryResume)
 	equal(t, []string{asked.note("back"), unasked.note("back")}, []string{"parked moved back", "parked back"})
 	r.ownerOf(asked, "running")
 	r.awaitGuests(3)

@@ -180,6 +180,13 @@ func (r *rig) awaitStatus(m *member, status string) {
 }
 
 func (r *rig) dismantle() {
+	defer func() {
+		for _, m := range r.members {
+			if m.cmd != nil { // the test has failed
+				m.lose()
+			}
+		}
+	}()
 	if r.t.Failed() {
 		return
 	}
@@ -271,7 +278,7 @@ func (m *member) processes() []process {
 func (m *member) lose() {
 	m.t.Helper()
 	doomed := m.processes()
-	m.crash()
+	_ = m.signal(syscall.SIGKILL) // it may have ended
 	eventually(m.t, func() error {
 		for _, p := range doomed {
 			_ = syscall.Kill(p.pid, syscall.SIGKILL) // it may have ended
