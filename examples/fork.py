@@ -32,11 +32,7 @@ print("prepared", source.sandbox_id)
 # The source's open streams carry on through a fork.
 stream = source.commands.run("cat", background=True, stdin=True, timeout=0)
 source.commands.send_stdin(stream.pid, "before\n")
-children: list[Sandbox] = []
-for result in source.fork(count=options.children, timeout=LIFETIME):
-    if isinstance(result, Exception):
-        raise result
-    children.append(result)
+children = scenario.fork(source, options.children, LIFETIME)
 source.commands.send_stdin(stream.pid, "after\n")
 source.commands.close_stdin(stream.pid)
 expect("the source's stream", stream.wait().stdout, "before\nafter\n")

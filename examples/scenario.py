@@ -1,4 +1,4 @@
-"""What fork.py and fork_async.py share: their options, commands and checks."""
+"""What the examples share: their options, commands and checks."""
 
 import argparse
 import os
@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+from e2b import Sandbox
 
 MEMORY_SERVER = Path(__file__).with_name("memory_server.py").read_text()
 
@@ -38,9 +40,26 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--children", type=int, default=16)
     parser.add_argument("--restart", action="store_true", help="stop for a restart")
     options = parser.parse_args()
+    require_server()
+    return options
+
+
+def require_server() -> None:
+    """Without these the SDK would call E2B's own hosts."""
     if not (os.getenv("E2B_API_URL") and os.getenv("E2B_SANDBOX_URL")):
         sys.exit("Export the lines that `aenv env` prints first.")
-    return options
+
+
+def fork(source: Sandbox, count: int, timeout: int) -> list[Sandbox]:
+    """Gives every child or none. The SDK puts an error in the place of each that failed."""
+    results = source.fork(count=count, timeout=timeout)
+    children = [result for result in results if isinstance(result, Sandbox)]
+    for result in results:
+        if isinstance(result, Exception):
+            for child in children:
+                child.kill()
+            raise result
+    return children
 
 
 def expect(what: str, got: object, want: object) -> None:
