@@ -1,8 +1,13 @@
-// Package test holds the rules about the tree as a whole.
+// Package test holds the rules about the tree as a whole: which way imports point, what
+// each package must say of itself, and that the manual and the dashboard name only what exists.
 package test
 
 import (
+	"go/ast"
+	"go/parser"
+	"go/token"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -57,6 +62,32 @@ func TestImportsPointDown(t *testing.T) {
 			case importedFolder == "envd" && pkg != "cmd/aenv-envd":
 				t.Errorf("%s imports %s, which runs only in a guest", pkg, imported)
 			}
+		}
+	}
+}
+
+// A name and a few words would say no more than the import path does.
+const shortestPackageComment = 12
+
+func TestEveryPackageSaysWhatItIsFor(t *testing.T) {
+	comments := map[string]string{}
+	for path, text := range files(t, ".go") {
+		file, err := parser.ParseFile(token.NewFileSet(), path, text, parser.PackageClauseOnly|parser.ParseComments)
+		must(t, err)
+		dir, comment := filepath.Dir(path), file.Doc.Text()
+		switch {
+		case ast.IsGenerated(file):
+		case comment != "" && comments[dir] != "":
+			t.Errorf("%s has a second package comment", path)
+		case comment != "" && file.Name.Name != "main" && !strings.HasPrefix(comment, "Package "+file.Name.Name+" "):
+			t.Errorf("the comment of %s does not begin with its package's name", path)
+		default:
+			comments[dir] += comment
+		}
+	}
+	for dir, comment := range comments {
+		if len(strings.Fields(comment)) < shortestPackageComment {
+			t.Errorf("%s needs a comment that says what it owns and guarantees, and has %q", dir, comment)
 		}
 	}
 }

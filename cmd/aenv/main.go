@@ -1,4 +1,4 @@
-// Command aenv is the server and its tools.
+// Command aenv is the server and its tools. All that it does is in package cli, where tests can reach it.
 package main
 
 import (

@@ -1,4 +1,5 @@
-// Package format reads and writes the versioned JSON documents that aenv stores.
+// Package format reads and writes the versioned JSON documents that aenv stores. One from a
+// later release is always refused, with ErrNewer, and a sealed one that has changed is never believed.
 package format
 
 import (

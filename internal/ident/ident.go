@@ -1,4 +1,4 @@
-// Package ident makes random ids and secrets.
+// Package ident makes random ids and secrets, from the kernel's generator, so none can be guessed or comes twice.
 package ident
 
 import (

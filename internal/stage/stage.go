@@ -1,4 +1,5 @@
-// Package stage times the stages of operations, as Prometheus histograms.
+// Package stage times the stages of operations, as Prometheus histograms. A clock's
+// stages never overlap, so they add up to its operation.
 package stage
 
 import (

@@ -1,4 +1,4 @@
-// Package text reads text files as people save them.
+// Package text reads text files as people save them, so that no parser sees a byte order mark or UTF-16.
 package text
 
 import (

@@ -1,6 +1,8 @@
 package e2e
 
 import (
+	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -36,4 +38,19 @@ func TestForksCloneRunningGenerators(t *testing.T) {
 	draws := regexp.MustCompile(` \(\d[\d.e-]+, \d[\d.e-]+\)`)
 	equal(t, draws.ReplaceAllString(strings.Join(newServer(t).example("randomness.py"), "; "), ""),
 		"a running process: the same; its SystemRandom: different; after random.seed(): different; a new process: different")
+}
+
+func TestTheManualsPythonRuns(t *testing.T) {
+	slow(t)
+	s := newServer(t)
+	blocks := func(page string) (code []string) {
+		text, err := os.ReadFile(filepath.Join(root, page))
+		must(t, err)
+		for _, match := range regexp.MustCompile("(?s)```python\n(.*?)```").FindAllStringSubmatch(string(text), -1) {
+			code = append(code, match[1])
+		}
+		return code
+	}
+	equal(t, s.example("-c", blocks("README.md")[0])[0], "hello")
+	equal(t, s.example("-c", strings.Join(blocks("docs/recipes.md"), "\n")+"print(observation)"), []string{"41"})
 }
