@@ -3,8 +3,10 @@ package gateway
 import (
 	"bytes"
 	"cmp"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"slices"
 	"strconv"
 
@@ -13,6 +15,7 @@ import (
 	"agentenv/cluster"
 	"agentenv/cluster/directory"
 	"agentenv/cluster/placer"
+	"agentenv/httpapi"
 	"agentenv/sandbox"
 )
 
@@ -50,10 +53,15 @@ func (g *Gateway) create(c *call) error {
 	} else if holder, err = g.holderOf(c, team, r.TemplateID); err != nil {
 		return err
 	}
-	if holder != nil {
-		c.out.Header.Del(cluster.HeaderMayRefuse)
-		_, err = g.send(c, holder.Peer)
+	if holder == nil {
+		return nil
 	}
+	// The first node keeps its reply under the client's key. A retry gets that again, and so comes this way again.
+	if key := c.out.Header.Peek(headerOnce); len(key) > 0 && !httpapi.MayBeRetried(c.status()) {
+		c.out.Header.Set(headerOnce, fmt.Sprintf("elsewhere-%x", sha256.Sum256(key)))
+	}
+	c.out.Header.Del(cluster.HeaderMayRefuse)
+	_, err = g.send(c, holder.Peer)
 	return err
 }
 

@@ -126,6 +126,28 @@ func TestASnapshotThatOneNodeAloneHasIsSearchedFor(t *testing.T) {
 	}
 }
 
+// A node that is asked with a key which another has answered passes the request to that one.
+func TestAKeyDoesNotTieACreateToTheNodeThatLackedItsSnapshot(t *testing.T) {
+	const ref = "abcdefghijklmnopqrst"
+	r := newRig(t, 2)
+	r.addScheduler()
+	r.nodes[0].on(createRoute, refusing(404, "template not found"))
+	r.nodes[0].on("GET /snapshots/"+ref, refusing(404, "template not found"))
+	r.nodes[1].on(createRoute, func(w http.ResponseWriter, req *http.Request) {
+		if key := req.Header.Get(headerOnce); key == "a" || key == "b" {
+			r.nodes[0].ServeHTTP(w, req)
+		} else {
+			say(w, 201, key)
+		}
+	})
+	create := func(key string) string {
+		return r.ask(createRoute, `{"templateID":"`+ref+`"}`, headerOnce, key).is(t, 201).body
+	}
+	if first, again, other := create("a"), create("a"), create("b"); first != again || first == other {
+		t.Fatalf("the node was given the keys %s, %s and %s", first, again, other)
+	}
+}
+
 func TestACreateJoinsAConversionThatOnlyOneNodeCanDo(t *testing.T) {
 	r := newRig(t, 3)
 	r.addScheduler()

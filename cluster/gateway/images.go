@@ -78,7 +78,8 @@ func (g *Gateway) listImages(c *call) error {
 }
 
 // converterOf finds a node that has an image which the reply so far says cannot be pulled. It may be
-// converting it from an archive, or with credentials that were given to it alone. It gives nil if none has.
+// converting it from an archive, or with credentials that were given to it alone, or have just finished.
+// It gives nil if none has.
 func (g *Gateway) converterOf(c *call, team, name string) *directory.Node {
 	if !slices.Contains([]int{fasthttp.StatusNotFound, fasthttp.StatusForbidden, fasthttp.StatusFailedDependency}, c.status()) {
 		return nil
@@ -89,8 +90,13 @@ func (g *Gateway) converterOf(c *call, team, name string) *directory.Node {
 		return g.ask(ctx, node, question, "", func(resp *fasthttp.Response) error {
 			var list []imageView
 			err := json.Unmarshal(resp.Body(), &list)
-			if slices.ContainsFunc(list, func(v imageView) bool { return v.Status == images.Converting }) {
-				found.Store(&node)
+			for _, v := range list {
+				switch v.Status {
+				case images.Converting:
+					found.Store(&node)
+				case images.Ready:
+					found.CompareAndSwap(nil, &node)
+				}
 			}
 			return err
 		})

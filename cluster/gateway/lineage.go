@@ -44,17 +44,18 @@ func (g *Gateway) lineage(c *call) error {
 
 // uniteBuiltIns makes one root of each template that every node has built for itself.
 func uniteBuiltIns(trees []lineage.Tree) {
-	first := map[string]string{} // by name
+	byName, united := map[string]string{}, map[string]string{}
 	for _, tree := range trees {
-		renamed := map[string]string{}
-		for i := range tree {
-			n := &tree[i]
-			if to, ok := renamed[n.Parent]; ok {
-				n.Parent = to
-			} else if n.Parent == "" && n.Kind == lineage.Template && n.State == lineage.Kept {
-				first[n.ID] = cmp.Or(first[n.ID], n.Node)
-				renamed[n.Node], n.Node = first[n.ID], first[n.ID]
+		for _, n := range tree {
+			if n.Parent == "" && n.Kind == lineage.Template && n.State == lineage.Kept {
+				byName[n.ID] = cmp.Or(byName[n.ID], n.Node)
+				united[n.Node] = byName[n.ID]
 			}
+		}
+	}
+	for _, tree := range trees {
+		for i, n := range tree {
+			tree[i].Node, tree[i].Parent = cmp.Or(united[n.Node], n.Node), cmp.Or(united[n.Parent], n.Parent)
 		}
 	}
 }

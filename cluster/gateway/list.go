@@ -1,9 +1,11 @@
 package gateway
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"maps"
 	"slices"
 	"strconv"
@@ -31,6 +33,25 @@ type listedView struct {
 
 // listed is a sandbox as one node lists it.
 type listed struct{ whole[listedView] }
+
+// parseList reads each sandbox half as often as json.Unmarshal would, and leaves its text in body.
+func parseList(body []byte) (items []listed, err error) {
+	d := json.NewDecoder(bytes.NewReader(body))
+	if first, _ := d.Token(); first != json.Delim('[') {
+		return nil, errors.New("it is not a list")
+	}
+	for d.More() {
+		var item listed
+		from := d.InputOffset()
+		if err := d.Decode(&item.fields); err != nil {
+			return nil, err
+		}
+		item.raw = bytes.TrimLeft(body[from:d.InputOffset()], ", \n")
+		items = append(items, item)
+	}
+	_, err = d.Token()
+	return items, err
+}
 
 // token is the one that a node would give for a page that ends with it.
 func (l *listed) token() string {
@@ -86,8 +107,7 @@ func (l *listing) readAll(nodes []directory.Node, uri string) error {
 func (l *listing) read(nodes []directory.Node, uri func(node string) string) error {
 	missed, err := l.each(l.c.ctx, nodes, func(ctx context.Context, node directory.Node) error {
 		return l.ask(ctx, node, l.c.out, uri(node.ID), func(resp *fasthttp.Response) error {
-			var items []listed
-			err := json.Unmarshal(resp.Body(), &items)
+			items, err := parseList(bytes.Clone(resp.Body()))
 			if err == nil {
 				l.add(node, items, &resp.Header)
 			}
@@ -191,8 +211,8 @@ func (g *Gateway) listPage(c *call) error {
 		if len(tokens) == 0 {
 			return l.replyPage(items, limit)
 		}
-		nodes = slices.DeleteFunc(nodes, func(n directory.Node) bool { return tokens[n.ID] == "" })
-		if err := l.read(nodes, func(node string) string { return uri("nextToken="+tokens[node]+"&"+rest, limit) }); err != nil {
+		again := slices.DeleteFunc(slices.Clone(nodes), func(n directory.Node) bool { return tokens[n.ID] == "" })
+		if err := l.read(again, func(node string) string { return uri("nextToken="+tokens[node]+"&"+rest, limit) }); err != nil {
 			return err
 		}
 	}

@@ -208,6 +208,31 @@ func TestASandboxInMidMoveIsListedOnce(t *testing.T) {
 	check("")
 }
 
+// The owner's copy is further down than the other, so that the page comes to need more of a node that had seemed done with.
+func TestAPageIsFilledAgainWhenASandboxMovesOffIt(t *testing.T) {
+	r := newRig(t, 12) // so that each is first asked for 7 of the 20
+	series := func(n *fake, from int64, count int) (entries []entry) {
+		for i := range int64(count) {
+			entries = append(entries, entry{ID: cluster.NewID(n.ID), StartedAt: at(from + i)})
+		}
+		return entries
+	}
+	for _, n := range r.nodes {
+		n.holds()
+	}
+	owner, other := r.nodes[0], r.nodes[1]
+	early, others, resumed := series(owner, 0, 7), series(other, 200, 20), series(owner, 900, 14)
+	owner.holds(slices.Concat(early, resumed)...)
+	other.holds(others...)
+	for i := range resumed {
+		resumed[i].StartedAt = at(100)
+	}
+	r.nodes[2].holds(resumed[:7]...)
+	r.nodes[3].holds(resumed[7:]...)
+	got := r.ask("GET /v2/sandboxes?order=asc&limit=20", "").entries(t)
+	equal(t, fmt.Sprint(got), fmt.Sprint(slices.Concat(early, others[:13])))
+}
+
 func TestMetricsComeFromTheSandboxesOwnNodes(t *testing.T) {
 	r := newRig(t, 4)
 	var ids []string

@@ -14,6 +14,8 @@ const (
 	put, patch, remove = fasthttp.MethodPut, fasthttp.MethodPatch, fasthttp.MethodDelete
 )
 
+const headerOnce = "Idempotency-Key"
+
 // repeat says whether a request may be made again when nobody knows if it was carried out.
 type repeat int
 
@@ -174,7 +176,7 @@ func (g *Gateway) serve(r route) fasthttp.RequestHandler {
 		defer stop()
 		c := &call{RequestCtx: request, ctx: ctx, out: g.outgoing(request)}
 		defer fasthttp.ReleaseRequest(c.out)
-		c.repeatable = r.repeat == freely || r.repeat == withKey && len(request.Request.Header.Peek("Idempotency-Key")) > 0
+		c.repeatable = r.repeat == freely || r.repeat == withKey && len(request.Request.Header.Peek(headerOnce)) > 0
 		if err := r.handle(c); err != nil {
 			c.refuse(err)
 		}
