@@ -92,13 +92,20 @@ func RunCluster(ctx context.Context, cfg ClusterConfig) (_ ClusterReport, err er
 
 // idle takes the cost of polling, which goes on beside all the rest.
 func (r *clusterRig) idle() error {
-	const reports = `aenv_scheduler_reports_total{result="ok"}`
 	return r.measure(rowReport, func() (clusterTally, error) {
-		before, errBefore := r.metric(r.scheduler, reports)
-		time.Sleep(idleTurn)
-		after, errAfter := r.metric(r.scheduler, reports)
-		return clusterTally{Count: int(after - before)}, errors.Join(errBefore, errAfter)
+		return r.countReports(func() error {
+			time.Sleep(idleTurn)
+			return nil
+		})
 	})
+}
+
+func (r *clusterRig) countReports(during func() error) (clusterTally, error) {
+	const reports = `aenv_scheduler_reports_total{result="ok"}`
+	before, errBefore := r.metric(r.scheduler, reports)
+	start, err := time.Now(), during()
+	after, errAfter := r.metric(r.scheduler, reports)
+	return clusterTally{Count: int(after - before), Took: time.Since(start)}, errors.Join(errBefore, err, errAfter)
 }
 
 // workload draws each sandbox's template by Zipf's law: the nth most popular is started 1/n as often as the first.
@@ -118,9 +125,11 @@ func (l ClusterLoad) workload() []string {
 
 func (r *clusterRig) place() error {
 	templates := r.workload()
-	if err := r.inRounds(rowPlace, http.MethodPost, templates, templates); err != nil {
+	reports, err := r.countReports(func() error { return r.inRounds(rowPlace, http.MethodPost, templates, templates) })
+	if err != nil {
 		return err
 	}
+	r.report.Placement.ReportsPerSecond = float64(reports.Count) / reports.Took.Seconds()
 	placed, err := r.metric(r.scheduler, "aenv_scheduler_placements_total")
 	if has := len(r.sandboxes()); err == nil && (has != r.Sandboxes || int(placed) < has) {
 		err = fmt.Errorf("%d creates made %d sandboxes, and the scheduler was asked %g times", r.Sandboxes, has, placed)

@@ -70,6 +70,8 @@ type ClusterPlacement struct {
 	// The sandboxes of two nodes.
 	Emptiest int `json:"emptiest"`
 	Fullest  int `json:"fullest"`
+	// ReportsPerSecond is how well the scheduler kept up its polling meanwhile.
+	ReportsPerSecond float64 `json:"reportsPerSecond"`
 }
 
 // ClusterMemory is one process with all the sandboxes there. Only the peak includes the list of them all.
@@ -115,6 +117,7 @@ func (r ClusterReport) Print(w io.Writer) error {
 	fmt.Fprintf(w, "SIMULATED: the %d nodes have no guests. The gateway, the scheduler and etcd are real, and all share this host.\n", l.Nodes)
 	fmt.Fprintf(w, "%d requests at once, but lists one at a time. A floor is the same client straight at one simulated node.\n", l.Connections)
 	fmt.Fprintln(w, "CPU is all that a process used meanwhile, polling included, in microseconds for each operation.")
+	fmt.Fprintf(w, "The scheduler had %.0f reports a second while it placed.\n", p.ReportsPerSecond)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "\noperation\tcount\ta second\tp50 ms\tp99 ms\tCPU: client\tgateway\tscheduler\tnodes\tetcd\tetcd's writes\tbytes")
 	for _, row := range r.Rows {

@@ -16,7 +16,26 @@ const (
 	// pollTimeout is how long a node has to report before it is passed over.
 	pollTimeout = 3 * time.Second
 	pollGroups  = 25
+	// No more than maxPolls are under way, not counting those that have taken over slowPoll.
+	maxPolls, slowPoll = 64, 500 * time.Millisecond
 )
+
+// gate has a scheduler that is short of CPU poll less often. With no bound every poll would time
+// out, and the handshakes of the next round would keep it short.
+type gate chan struct{}
+
+func (g gate) pass(ctx context.Context, poll func()) {
+	select {
+	case g <- struct{}{}:
+	case <-ctx.Done():
+		return
+	}
+	leave := func() { <-g }
+	slow := time.AfterFunc(slowPoll, leave)
+	if poll(); slow.Stop() {
+		leave()
+	}
+}
 
 // member is a node as its poller sees it.
 type member struct {
@@ -112,7 +131,7 @@ func (s *Scheduler) keepPolling(m *member) {
 	// After the first poll the nodes are spread over the period, in groups so that the process wakes less often.
 	offset := s.cfg.PollEvery * rand.N[time.Duration](pollGroups) / pollGroups
 	for {
-		s.poll(m)
+		s.gateOf(m).pass(m.ctx, func() { s.poll(m) })
 		select {
 		case <-time.After(s.cfg.PollEvery - (time.Since(s.born)+offset)%s.cfg.PollEvery):
 		case <-m.poke:
@@ -120,6 +139,16 @@ func (s *Scheduler) keepPolling(m *member) {
 			return
 		}
 	}
+}
+
+// gateOf keeps the nodes that do not answer out of the way of those that do.
+func (s *Scheduler) gateOf(m *member) gate {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if n := s.fleet.nodes[m.id]; n != nil && n.answering {
+		return s.heard
+	}
+	return s.unheard
 }
 
 // poll returns once a request for a report, made after the call, has had its outcome.

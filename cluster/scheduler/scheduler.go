@@ -58,6 +58,8 @@ type Scheduler struct {
 	// surveyed is set once every node has been asked for a report.
 	surveyed atomic.Bool
 
+	heard, unheard gate
+
 	mu      sync.Mutex
 	members map[string]*member
 	fleet   *fleet
@@ -71,6 +73,7 @@ func New(cfg Config) *Scheduler {
 	s := &Scheduler{
 		cfg: cfg, born: time.Now(), self: link.Peer{ID: ident.New(), Address: cfg.Address},
 		members: map[string]*member{}, fleet: newFleet(rand.Uint64()), used: cluster.Use{},
+		heard: make(gate, maxPolls), unheard: make(gate, maxPolls),
 	}
 	s.metrics = newMetrics(s)
 	return s

@@ -14,6 +14,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	dto "github.com/prometheus/client_model/go"
@@ -284,6 +285,29 @@ func TestItPlacesWhileEtcdIsDown(t *testing.T) {
 	equal(t, []int{late.status("GET", "/health"), late.status("GET", "/ready"), late.status("GET", "/nodes")}, []int{0, 503, 503})
 	must(t, r.etcd.Start())
 	eventually(t, func() int { return late.status("GET", "/ready") }, 0)
+}
+
+func TestPollsAreBoundedButNotByThoseThatHang(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g, start := make(gate, maxPolls), time.Now()
+		var begun atomic.Int64
+		var polls sync.WaitGroup
+		for range 3 * maxPolls {
+			polls.Go(func() {
+				g.pass(t.Context(), func() {
+					begun.Add(1)
+					time.Sleep(pollTimeout)
+				})
+			})
+		}
+		synctest.Wait()
+		equal(t, begun.Load(), maxPolls)
+		polls.Wait()
+		for range 3 * maxPolls {
+			g.pass(t.Context(), func() {})
+		}
+		equal(t, []any{time.Since(start), len(g)}, []any{2*slowPoll + pollTimeout, 0})
+	})
 }
 
 func TestEachNodeHearsWhatTheOthersUse(t *testing.T) {
