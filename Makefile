@@ -1,5 +1,6 @@
 # make run        set this machine up, start the server and try one sandbox
 # make build      write bin/
+# make dist       write the release archives to dist/
 # make test       lint, then test every feature once
 # make test-full  the same, with the slow cases
 # make soak       thousands of random operations, with crashes, against a model
@@ -26,12 +27,16 @@ FORMAT := pkgname
 GUEST_TESTS := ./vmm ./test/e2e
 LAB_TESTS := ./ublk/... ./ebpf ./ebpf/steer ./internal/cgroup $(GUEST_TESTS)
 
-.PHONY: build run test test-full lab soak race lint unit e2e test-setup
+.PHONY: build dist run test test-full lab soak race lint unit e2e test-setup
 .NOTPARALLEL:
 
 build:
 	@scripts/tools.sh go
 	go build -ldflags='-s -w' -o bin/ ./cmd/...
+
+dist:
+	@scripts/tools.sh go
+	scripts/dist.sh dist
 
 run: build
 	$(SUDO) bin/aenv setup $(ARGS)
@@ -57,6 +62,7 @@ test-setup:
 	@$(if $(SHORT),,scripts/tools.sh slow)
 	$(SUDO) bin/aenv setup --vmm qemu --home $(CACHE) $(if $(SHORT),,--code-interpreter)
 	$(if $(SHORT),,$(SUDO) scripts/docker-root.sh $(CACHE)/docker-root.tar)
+	$(if $(SHORT),,$(SUDO) scripts/deploy-roots.sh $(CACHE)/deploy)
 	@scripts/tools.sh lab
 	go build -o bin/ ./test/lab
 	cd examples && node-newest node_modules/.bin/tsc --outDir ../test/sdk/node20/build
@@ -64,7 +70,7 @@ test-setup:
 lint: test-setup
 	go vet ./...
 	golangci-lint run
-	shellcheck .ci/run scripts/*.sh test/harbor/task/*/*.sh envd/standin/ready/*.sh cli/client/*.sh
+	shellcheck .ci/run scripts/*.sh deploy/*.sh deploy/docker/*.sh test/harbor/task/*/*.sh envd/standin/ready/*.sh cli/client/*.sh
 	shellcheck --shell sh host/guest/*.sh
 	$(CACHE)/venv/bin/ruff check examples test host/guest
 	$(CACHE)/venv/bin/mypy --strict --cache-dir $(CACHE)/mypy examples/*.py
