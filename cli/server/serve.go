@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
 	"agentenv/internal/e2b"
@@ -41,6 +42,10 @@ func serveCommand(s *settings) *cobra.Command {
 			}
 			err = errors.Join(err, n.stop())
 		}()
+		// This ends a `systemctl start`. Outside systemd it does nothing.
+		if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {
+			slog.Warn("could not tell systemd that the server has started", "error", err)
+		}
 		if *prove {
 			said, err := tryOneSandbox(ctx, n.client())
 			if err != nil {
