@@ -5,6 +5,7 @@
 #   tools.sh test    the SDKs, their runtimes, the linters, Schemathesis, a registry, an S3 store and etcd
 #   tools.sh slow    what only the slow tests need
 #   tools.sh peers   nginx and HAProxy, for `aenv bench network`; slow includes them
+#   tools.sh deploy  what the slow tests of deploy/ need; slow includes it
 #   tools.sh lab     what the lab needs beyond `aenv setup`
 #
 # Programs come from PATH where it has the right version, then from conda-forge
@@ -18,6 +19,7 @@ NODE_NEWEST_VERSION=26.10.0
 GOLANGCI_VERSION=2.12.2
 GOTESTSUM_VERSION=1.13.0
 SEAWEEDFS_VERSION=4.18
+KUBERNETES_VERSION=1.34
 : "${GO_DOWNLOADS:=https://dl.google.com/go}" "${NODE_DOWNLOADS:=https://nodejs.org/dist}"
 : "${SEAWEEDFS_DOWNLOADS:=https://github.com/seaweedfs/seaweedfs/releases/download}"
 
@@ -214,6 +216,28 @@ install_lab() {
   apt_install virtiofsd
 }
 
+# install_from_conda SPEC PROGRAM... is for programs that Debian lacks.
+install_from_conda() {
+  local spec=$1 dir=$cache/${1%%=*} program
+  shift
+  if [ -x "$cache/bin/$1" ]; then return; fi
+  if ! conda "$dir" "$spec"; then
+    if has "$1"; then return; fi
+    echo "the tests of deploy/ need $*: put that, or micromamba, on PATH" >&2
+    exit 1
+  fi
+  for program; do ln -sf "$dir/bin/$program" "$cache/bin/"; done
+}
+
+install_deploy() {
+  if ! has buildah || ! has podman || ! has runc || ! has ip; then apt_install buildah podman runc iproute2; fi
+  has mmdebstrap || apt_install mmdebstrap
+  install_from_conda docker-compose docker-compose
+  install_from_conda actionlint actionlint
+  install_from_conda "kubernetes-client=$KUBERNETES_VERSION" kubectl
+  install_from_conda "kubernetes-server=$KUBERNETES_VERSION" kube-apiserver kube-controller-manager
+}
+
 case ${1-} in
 go) install_go ;;
 test)
@@ -229,14 +253,16 @@ slow)
   install_harbor
   has fio || apt_install fio
   scripts/tools.sh peers
+  install_deploy
   ;;
 peers)
   install_peer nginx
   install_peer haproxy
   ;;
+deploy) install_deploy ;;
 lab) install_lab ;;
 *)
-  echo "usage: $0 go|test|slow|peers|lab" >&2
+  echo "usage: $0 go|test|slow|peers|deploy|lab" >&2
   exit 2
   ;;
 esac
