@@ -166,6 +166,7 @@ func (r *rig) testNodeLoss() {
 		}
 		return nil
 	})
+	unasked.awaitDurable() // and so has arrived
 
 	// What it had on record is no longer its own, even if etcd has forgotten that. What it held in the repository is not needed.
 	r.etcd.Kill()
