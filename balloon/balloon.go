@@ -21,6 +21,7 @@ import (
 
 	"agentenv/envd/api"
 	"agentenv/internal/hostmem"
+	"agentenv/internal/sleep"
 )
 
 const (
@@ -227,9 +228,6 @@ func (c *Controller) Squeeze(ctx context.Context) {
 		}
 	}
 	if woken {
-		select {
-		case <-time.After(reportTime):
-		case <-ctx.Done():
-		}
+		sleep.For(ctx, reportTime)
 	}
 }

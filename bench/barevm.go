@@ -14,6 +14,7 @@ import (
 	"agentenv/envd/api"
 	"agentenv/internal/e2b"
 	"agentenv/internal/ident"
+	"agentenv/internal/sleep"
 	"agentenv/internal/undo"
 	"agentenv/vmm"
 )
@@ -100,7 +101,7 @@ func (v *bareVM) boot(ctx context.Context) (err error) {
 				listens()
 			}
 		}()
-		_ = sleep(listening, time.Millisecond+time.Since(v.Timeline().Born)/70) // the call below fails if ctx has ended
+		sleep.For(listening, time.Millisecond+time.Since(v.Timeline().Born)/70) // the call below fails if ctx has ended
 	}
 	return v.envd.Control(ctx, api.RouteRoot, nil)
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"agentenv/internal/e2b"
+	"agentenv/internal/sleep"
 	"agentenv/internal/undo"
 	"agentenv/storage"
 	"agentenv/template"
@@ -166,7 +167,7 @@ func (d *density) idleWithoutPools(ctx context.Context) error {
 	d.Quiesce()
 	d.DrainPools()
 	d.Quiesce()
-	return sleep(ctx, forksIdle)
+	return sleep.OrErr(ctx, forksIdle)
 }
 
 // worker is a guest that has done the work.
@@ -266,7 +267,7 @@ func (d *density) countAtRest(ctx context.Context, into *Rest) (err error) {
 	into.Memory = into.AtOnce
 	for wait := d.ReclaimAfter + reclaimTakes - steadyFor; ; wait = steadyFor {
 		earlier := into.Memory.Total
-		if err := sleep(ctx, wait); err != nil {
+		if err := sleep.OrErr(ctx, wait); err != nil {
 			return err
 		}
 		into.IdleSeconds = time.Since(began).Seconds()

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"agentenv/internal/e2b"
+	"agentenv/internal/sleep"
 	"agentenv/repo"
 	"agentenv/sandbox"
 	"agentenv/snapshot"
@@ -182,7 +183,7 @@ func (r *storageRun) withServer(ctx context.Context, node Node, use func(*Server
 func awaitSteady[T comparable](ctx context.Context, period time.Duration, look func() T) (T, error) {
 	last := look()
 	for range 600 {
-		if err := sleep(ctx, period); err != nil {
+		if err := sleep.OrErr(ctx, period); err != nil {
 			return last, err
 		}
 		now := look()
@@ -192,13 +193,4 @@ func awaitSteady[T comparable](ctx context.Context, period time.Duration, look f
 		last = now
 	}
 	return last, errors.New("the server does not come to rest")
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

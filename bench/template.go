@@ -13,6 +13,7 @@ import (
 
 	"agentenv/image"
 	"agentenv/internal/e2b"
+	"agentenv/internal/sleep"
 	"agentenv/repo"
 	"agentenv/storage"
 )
@@ -79,7 +80,7 @@ func loadImage(ctx context.Context, client *e2b.Client, name, tar string) error 
 		look,
 	)
 	for err == nil && len(images) > 0 && images[0].Status == "converting" {
-		err = errors.Join(sleep(ctx, 250*time.Millisecond), look())
+		err = errors.Join(sleep.OrErr(ctx, 250*time.Millisecond), look())
 	}
 	if err == nil && len(images) > 0 && images[0].Error != "" {
 		err = errors.New(images[0].Error)
@@ -124,7 +125,7 @@ func (r *storageRun) buildTemplate(ctx context.Context, client *e2b.Client, from
 		if build.Status == "error" {
 			return errors.New(build.Reason.Message)
 		}
-		err = errors.Join(sleep(ctx, 250*time.Millisecond), client.Call(ctx, http.MethodGet, path+"/status", nil, &build))
+		err = errors.Join(sleep.OrErr(ctx, 250*time.Millisecond), client.Call(ctx, http.MethodGet, path+"/status", nil, &build))
 	}
 	return err
 }

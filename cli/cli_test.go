@@ -34,7 +34,7 @@ func goFor(t *testing.T, platform string, args ...string) string {
 
 // portable is the packages of ours that use nothing of Linux's or x86's. Before
 // adding one, run TestBuildsEverywhere.
-var portable = regexp.MustCompile(`^agentenv/(cmd/aenv|cli|cli/(client|build|internal)(/.*)?|envd/api|image(/.*)?|internal/(e2b|format|fsutil|ident|text|undo|version))$`)
+var portable = regexp.MustCompile(`^agentenv/(cmd/aenv|cli|cli/(client|build|internal)(/.*)?|envd/api|image(/.*)?|internal/(e2b|format|fsutil|ident|sleep|text|undo|version))$`)
 
 func TestClientImportsArePortable(t *testing.T) {
 	for _, platform := range platforms[1:] {

@@ -17,6 +17,7 @@ TASK = Path(__file__).with_name("task")
 REPO = "/home/user/repo"
 TEST = "python -B -m unittest test_stats"
 LIFETIME = 1800
+PATIENCE = 600  # for the tests, since emulated guests on a busy host are slow
 
 ACTIONS = {
     "sort": "sed -i '1a\\    values = sorted(values)' stats.py",
@@ -59,17 +60,17 @@ def grade(attempt: Sandbox) -> float:
     with scenario.fork(attempt, 1, LIFETIME)[0] as grader:
         grader.files.write(f"{REPO}/test_stats.py", (TASK / "test_stats.py").read_text())
         try:
-            grader.commands.run(TEST, cwd=REPO)
-        except CommandExitException:  # any other error is not the policy's doing
+            grader.commands.run(TEST, cwd=REPO, timeout=PATIENCE)
+        except CommandExitException:  # a lost sandbox raises something else, and is no reward
             return 0
         return 1
 
 
 def roll_out(attempt: Sandbox, policy: Policy, seed: int) -> tuple[str, float]:
     with attempt:
-        observation = attempt.commands.run(f"{TEST} 2>&1 || true", cwd=REPO).stdout
+        tests = attempt.commands.run(f"{TEST} 2>&1 || true", cwd=REPO, timeout=PATIENCE)
         attempt.pause()  # it takes no memory while the policy thinks
-        action = policy.choose(observation, seed)
+        action = policy.choose(tests.stdout, seed)
         attempt.connect(timeout=LIFETIME)
         attempt.commands.run(ACTIONS[action], cwd=REPO)
         return action, grade(attempt)

@@ -9,6 +9,8 @@ import (
 	"net/http"
 	"sync/atomic"
 	"time"
+
+	"agentenv/internal/sleep"
 )
 
 // A guest may be waiting for a range, so its retries come sooner than a download's.
@@ -76,9 +78,7 @@ func (b *Blob) fetch(ctx context.Context, p []byte, off int64) error {
 		if wait >= time.Until(deadline) {
 			return fmt.Errorf("%w (a read has %s)", err, b.timeout)
 		}
-		select {
-		case <-time.After(wait):
-		case <-ctx.Done():
+		if !sleep.For(ctx, wait) {
 			return ctx.Err()
 		}
 	}

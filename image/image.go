@@ -15,6 +15,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+
+	"agentenv/internal/text"
 )
 
 // The kinds of failure that are the caller's to mend. Match them with errors.Is.
@@ -74,10 +76,4 @@ func fail(kind error, format string, args ...any) error {
 }
 
 // clip keeps someone else's text from swamping an error.
-func clip(s string) string {
-	const most = 200
-	if runes := []rune(s); len(runes) > most {
-		return string(runes[:most]) + "…"
-	}
-	return s
-}
+func clip(s string) string { return text.Shorten(s, 200) }

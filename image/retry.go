@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+
+	"agentenv/internal/sleep"
 )
 
 // patience is how long a server is put up with. Only tests change it.
@@ -75,12 +77,7 @@ func (b *backoff) wait(ctx context.Context, cause error) error {
 	if pause > patience.pause {
 		return gaveUpOn(fmt.Errorf("%w, and asks to be left alone for %s", err, pause.Round(time.Second)))
 	}
-	select {
-	case <-time.After(pause):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return sleep.OrErr(ctx, pause)
 }
 
 // gaveUpOn makes err an ErrRegistry too, in the same words.

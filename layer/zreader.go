@@ -3,11 +3,12 @@ package layer
 import (
 	"fmt"
 	"io"
-	"math/bits"
 	"sync"
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/pierrec/lz4/v4"
+
+	"agentenv/internal/buffer"
 )
 
 // maxRun is the most uncompressed data that one read of the file covers: the
@@ -103,8 +104,8 @@ func (z *zReader) readRun(p []byte, off int64) error {
 	first, end := off/z.blockSize, divUp(off+int64(len(p)), z.blockSize)
 	base := z.starts.at(first)
 	length := z.starts.at(end) - base
-	buf := getBuffer(z.blockSize + length)
-	defer putBuffer(buf)
+	buf := buffer.Get(z.blockSize + length)
+	defer buffer.Put(buf)
 	scratch, run := (*buf)[:z.blockSize], (*buf)[z.blockSize:][:length]
 	if err := readFull(z.file, run, base); err != nil {
 		return err
@@ -180,18 +181,3 @@ func (s *blockStarts) add(pos int64) {
 }
 
 func (s *blockStarts) at(i int64) int64 { return s.groups[i/blocksPerGroup] + int64(s.within[i]) }
-
-// buffers[i] holds buffers of 1<<i bytes, so that many small reads that wait
-// for a slow file do not each hold the largest.
-var buffers [22]sync.Pool
-
-func getBuffer(n int64) *[]byte {
-	class := bits.Len64(uint64(n - 1))
-	if b, ok := buffers[class].Get().(*[]byte); ok {
-		return b
-	}
-	b := make([]byte, 1<<class)
-	return &b
-}
-
-func putBuffer(b *[]byte) { buffers[bits.Len(uint(len(*b)-1))].Put(b) }

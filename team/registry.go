@@ -15,6 +15,7 @@ import (
 
 	"agentenv/internal/format"
 	"agentenv/internal/ident"
+	"agentenv/internal/sleep"
 	"agentenv/repo"
 )
 
@@ -98,10 +99,7 @@ func (r *Registry) watch(ctx context.Context) {
 			slog.Warn("keys and quotas stay as they were last read", "error", err)
 		}
 		failing = err != nil
-		select {
-		case <-time.After(rereadRest):
-		case <-ctx.Done():
-		}
+		sleep.For(ctx, rereadRest)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"agentenv/internal/buffer"
 	"agentenv/ublk/internal/driver"
 	"agentenv/ublk/internal/uring"
 )
@@ -141,8 +142,8 @@ func (s *slot) readCached(r driver.Request) bool {
 	if cached == nil || r.Op != driver.OpRead {
 		return false
 	}
-	buf := getBuffer(r.Length)
-	defer putBuffer(buf)
+	buf := buffer.Get(r.Length)
+	defer buffer.Put(buf)
 	return cached.PassCached(*buf, r.Offset, s.givePieces)
 }
 
@@ -164,8 +165,8 @@ func (s *slot) serve(r driver.Request) int32 {
 
 func (s *slot) read(r driver.Request) error {
 	d := s.queue.device
-	buf := getBuffer(r.Length)
-	defer putBuffer(buf)
+	buf := buffer.Get(r.Length)
+	defer buffer.Put(buf)
 	d.using.RUnlock()
 	n, err := d.backend.ReadAt(*buf, r.Offset)
 	d.using.RLock()
@@ -180,8 +181,8 @@ func (s *slot) read(r driver.Request) error {
 
 func (s *slot) write(r driver.Request) error {
 	d := s.queue.device
-	buf := getBuffer(r.Length)
-	defer putBuffer(buf)
+	buf := buffer.Get(r.Length)
+	defer buffer.Put(buf)
 	if err := s.Take(*buf); err != nil {
 		return err
 	}

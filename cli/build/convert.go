@@ -13,18 +13,12 @@ import (
 
 	"agentenv/cli/internal/session"
 	"agentenv/image"
+	"agentenv/internal/sleep"
 )
 
 const pollEvery = 200 * time.Millisecond
 
-func pause(ctx context.Context) error {
-	select {
-	case <-time.After(pollEvery):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
+func pause(ctx context.Context) error { return sleep.OrErr(ctx, pollEvery) }
 
 // conversion is the body of POST /images.
 type conversion struct {

@@ -72,13 +72,13 @@ func (d *display) bar(label string, counters decor.Decorator) bar {
 	}
 	// It fails only if the terminal has gone, and then there is no bar.
 	drawn, _ := d.bars.Add(0, mpb.BarStyle().Build(),
-		mpb.PrependDecorators(decor.Name(shorten(tame(label), 26), decor.WCSyncSpaceR)),
+		mpb.PrependDecorators(decor.Name(keepEnd(tame(label), 26), decor.WCSyncSpaceR)),
 		mpb.AppendDecorators(counters, decor.Elapsed(decor.ET_STYLE_GO, decor.WCSyncSpace)))
 	return bar{drawn}
 }
 
-// shorten keeps the end, which is where the names of images differ.
-func shorten(text string, width int) string {
+// keepEnd keeps the end, which is where the names of images differ.
+func keepEnd(text string, width int) string {
 	if runes := []rune(text); len(runes) > width {
 		return "…" + string(runes[len(runes)-width+1:])
 	}

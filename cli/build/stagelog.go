@@ -6,7 +6,11 @@ import (
 	"strings"
 
 	"agentenv/cli/build/dockerfile"
+	"agentenv/internal/text"
 )
+
+// longestQuote is how much of an instruction is shown.
+const longestQuote = 100
 
 // stageLog tells of a build in the words of the Dockerfile, and not in those of
 // the steps that it was translated into.
@@ -62,7 +66,7 @@ func (l *stageLog) show(e entry) {
 	case at != l.current:
 		l.current = at
 		cached := map[bool]string{true: " (cached)"}[strings.HasPrefix(e.Message, "CACHED ")]
-		l.sayf("[%s%d/%d] %s%s", l.prefix, l.numbers[at], total, clip(at.Text), cached)
+		l.sayf("[%s%d/%d] %s%s", l.prefix, l.numbers[at], total, text.Shorten(at.Text, longestQuote), cached)
 		l.set(int64(l.numbers[at]-1), int64(total))
 	}
 }
@@ -82,12 +86,5 @@ func (l *stageLog) explain(f *buildFailure) error {
 	if at.File == "" {
 		return fmt.Errorf("the build failed: %s", cause)
 	}
-	return at.Errorf("%s: %s", clip(at.Text), cause)
-}
-
-func clip(text string) string {
-	if runes := []rune(text); len(runes) > 100 {
-		return string(runes[:99]) + "…"
-	}
-	return text
+	return at.Errorf("%s: %s", text.Shorten(at.Text, longestQuote), cause)
 }

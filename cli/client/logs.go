@@ -13,6 +13,7 @@ import (
 
 	"agentenv/cli/internal/session"
 	"agentenv/internal/e2b"
+	"agentenv/internal/sleep"
 )
 
 const logPoll = time.Second
@@ -60,10 +61,7 @@ func (r *logReader) follow() error {
 		case err != nil, status == http.StatusNotFound, status == http.StatusGone:
 			return err
 		}
-		select {
-		case <-time.After(logPoll):
-		case <-r.ctx.Done():
-		}
+		sleep.For(r.ctx, logPoll)
 	}
 }
 

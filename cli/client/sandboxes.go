@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"agentenv/internal/e2b"
+	"agentenv/internal/text"
 )
 
 const everyState = "running,paused,lost"
@@ -46,18 +47,11 @@ func (s sandbox) row() []string {
 	}
 	return []string{
 		s.ID, s.template(), s.State, strconv.Itoa(s.CPUCount), mebibytes(s.MemoryMB), localTime(s.StartedAt), left,
-		shorten(strings.Join(labels, " "), 60),
+		text.Shorten(strings.Join(labels, " "), 60),
 	}
 }
 
 func mebibytes(n int) string { return fmt.Sprintf("%d MiB", n) }
-
-func shorten(text string, most int) string {
-	if runes := []rune(text); len(runes) > most {
-		return string(runes[:most-1]) + "…"
-	}
-	return text
-}
 
 func listCommand() *cobra.Command {
 	cmd := &cobra.Command{Short: "List sandboxes, newest first", SuggestFor: []string{"ps"}}

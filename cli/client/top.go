@@ -13,6 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"agentenv/cli/internal/session"
+	"agentenv/internal/sleep"
+	"agentenv/internal/text"
 )
 
 // CPU use is measured over topInterval, and for the first table over less.
@@ -76,10 +78,7 @@ func (c caller) top(before nodeLoad, byCPU bool) error {
 	out := c.cmd.OutOrStdout()
 	live := terminalOf(out) != nil
 	for wait := firstTopInterval; ; wait = topInterval {
-		select {
-		case <-time.After(wait):
-		case <-c.ctx.Done():
-		}
+		sleep.For(c.ctx, wait)
 		var now nodeLoad
 		err := c.Call(c.ctx, http.MethodGet, "/node/usage", nil, &now)
 		if live && c.ctx.Err() != nil {
@@ -130,7 +129,7 @@ func (n nodeLoad) rows(before nodeLoad, byCPU bool) (rows [][]string) {
 	elapsed := max(n.Time.Sub(before.Time), time.Millisecond).Seconds()
 	for _, f := range n.Sandboxes {
 		rows = append(rows, []string{
-			f.SandboxID, shorten(cmp.Or(f.Alias, f.TemplateID), 30), strconv.FormatFloat(100*use(f)/elapsed, 'f', 0, 64) + "%", mebibytes(f.MemoryMB),
+			f.SandboxID, text.Shorten(cmp.Or(f.Alias, f.TemplateID), 30), strconv.FormatFloat(100*use(f)/elapsed, 'f', 0, 64) + "%", mebibytes(f.MemoryMB),
 			session.Size(f.PrivateBytes), session.Size(f.SharedBytes), session.Size(f.SwappedBytes), map[bool]string{true: "held"}[f.Held],
 		})
 	}
@@ -146,7 +145,7 @@ func redraw(page string, cols, rows int, first bool) string {
 	}
 	screen := map[bool]string{true: clearScreen}[first] + home
 	for _, line := range lines {
-		screen += shorten(strings.TrimRight(line, " "), max(cols-1, 1)) + clearLine + "\n"
+		screen += text.Shorten(strings.TrimRight(line, " "), max(cols-1, 1)) + clearLine + "\n"
 	}
 	return screen + clearBelow
 }

@@ -8,6 +8,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/sock"
 )
 
 // From linux/tcp.h.
@@ -23,15 +25,7 @@ const (
 // socket is one of the node's two connections.
 type socket struct{ *net.TCPConn }
 
-func (s socket) control(do func(fd int) error) error {
-	raw, err := s.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var failure error
-	err = raw.Control(func(fd uintptr) { failure = do(int(fd)) })
-	return errors.Join(err, failure)
-}
+func (s socket) control(do func(fd int) error) error { return sock.Control(s.TCPConn, do) }
 
 // terms are what a connection's handshake settled.
 type terms struct {

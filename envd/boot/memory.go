@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"agentenv/envd/api"
+	"agentenv/internal/sleep"
 )
 
 const (
@@ -145,9 +146,7 @@ func (m *Machine) Settle(ctx context.Context) error {
 		if least < 0 || left < least {
 			least, gained = left, time.Now()
 		}
-		select {
-		case <-time.After(passTime / 8):
-		case <-ctx.Done():
+		if !sleep.For(ctx, passTime/8) {
 			return ctx.Err()
 		}
 	}

@@ -25,7 +25,7 @@ func Entered() bool { return os.Getenv(marker) == fmt.Sprint(os.Getppid()) }
 // second run it returns. It needs root.
 func Enter() error {
 	if Entered() {
-		return loopbackUp()
+		return LoopbackUp()
 	}
 	self, err := os.Executable()
 	if err != nil {
@@ -55,7 +55,8 @@ func Enter() error {
 	return nil
 }
 
-func loopbackUp() error {
+// LoopbackUp raises lo in the caller's network namespace.
+func LoopbackUp() error {
 	lo, err := netlink.LinkByName("lo")
 	if err != nil {
 		return err

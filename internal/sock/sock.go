@@ -1,5 +1,6 @@
 // Package sock uses Unix sockets whose paths may be longer than the 107 bytes
-// that a socket address holds, and tunes TCP sockets that stay on the host.
+// that a socket address holds, tunes TCP sockets that stay on the host, and lends
+// a socket's descriptor for a call, during which it cannot be closed.
 package sock
 
 import (

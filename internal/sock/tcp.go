@@ -1,6 +1,7 @@
 package sock
 
 import (
+	"errors"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -11,4 +12,15 @@ import (
 func Unpace(socket syscall.RawConn) {
 	// Every kernel has Reno, and a socket that keeps the default works all the same.
 	_ = socket.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+}
+
+// Control calls do with conn's descriptor, unless conn has been closed.
+func Control(conn syscall.Conn, do func(fd int) error) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var failure error
+	err = raw.Control(func(fd uintptr) { failure = do(int(fd)) })
+	return errors.Join(err, failure)
 }

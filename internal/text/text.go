@@ -1,4 +1,5 @@
-// Package text reads text files as people save them, so that no parser sees a byte order mark or UTF-16.
+// Package text reads text files as people save them, so that no parser sees a byte order mark or UTF-16,
+// and cuts text to a length without splitting a character.
 package text
 
 import (

@@ -6,9 +6,6 @@ import (
 	"os"
 	"strings"
 	"testing"
-
-	"agentenv/bench"
-	"agentenv/internal/testenv"
 )
 
 func TestServeProvesItself(t *testing.T) {
@@ -57,28 +54,4 @@ func TestLogsInJSON(t *testing.T) {
 		}
 	}
 	equal(t, life, []string{"sandbox created", "sandbox paused", "sandbox killed"})
-}
-
-func TestBench(t *testing.T) {
-	slowInLab(t)
-	s := &server{t: t, vmm: testenv.VMM(t), home: t.TempDir()}
-	before := takeInventory(t, s)
-	parts, rows := "forks,series,burst", 3
-	if !testing.Short() {
-		parts, rows = parts+",lifecycle,image,dirty,writes", 24
-	}
-	cmd := s.command("bench", "--json", "--parts", parts, "--rounds", "1", "--forks", "2", "--dirty-mb", "8", "--write-mb", "8", "--series", "2", "--burst", "2")
-	cmd.Stderr = t.Output()
-	out, err := cmd.Output()
-	var report bench.Report
-	must(t, errors.Join(err, json.Unmarshal(out, &report)))
-	equal(t, strings.HasPrefix(report.Host.VMM, s.vmm), true)
-	equal(t, len(report.Rows), rows)
-	for _, row := range report.Rows {
-		if row.Aenv.P50 <= 0 || row.Floor == nil && !strings.Contains(row.Operation, "durable") && !strings.Contains(row.Operation, "creates") {
-			t.Errorf("%s has no time or no floor", row.Operation)
-		}
-	}
-	must(t, takeInventory(t, s).differs(before))
-	equal(t, filesUnder(s.home), nil)
 }

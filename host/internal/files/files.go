@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/sleep"
 )
 
 const lockPoll = 50 * time.Millisecond
@@ -61,10 +63,8 @@ func (d *Dir) await(ctx context.Context, progress io.Writer) error {
 		if first {
 			fmt.Fprintf(progress, "Waiting for another process to finish with %s\n", d.Path)
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, lockPoll) {
 			return ctx.Err()
-		case <-time.After(lockPoll):
 		}
 	}
 }

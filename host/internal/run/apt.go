@@ -6,6 +6,8 @@ import (
 	"io"
 	"strings"
 	"time"
+
+	"agentenv/internal/sleep"
 )
 
 const aptLockPoll = time.Second
@@ -22,10 +24,8 @@ func WhenAptIsFree(ctx context.Context, progress io.Writer, apt func() error) er
 		if first {
 			fmt.Fprintln(progress, "Waiting for another package manager to finish")
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, aptLockPoll) {
 			return ctx.Err()
-		case <-time.After(aptLockPoll):
 		}
 	}
 }

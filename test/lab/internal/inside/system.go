@@ -8,10 +8,10 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"agentenv/envd/api"
+	"agentenv/internal/isolate"
 	"agentenv/test/lab/internal/wire"
 )
 
@@ -80,7 +80,7 @@ func becomeHost(job *wire.Job) error {
 		func() error { return switchRoot(root) },
 		linkStreams,
 		func() error { return loadModules(job) },
-		loopbackUp,
+		isolate.LoopbackUp,
 		raiseLimits,
 	} {
 		if err := step(); err != nil {
@@ -163,14 +163,6 @@ func loadModules(job *wire.Job) error {
 	}
 	// As udev leaves them.
 	return errors.Join(os.Chmod("/dev/fuse", 0o666), os.Chmod("/dev/net/tun", 0o666))
-}
-
-func loopbackUp() error {
-	lo, err := netlink.LinkByName("lo")
-	if err != nil {
-		return err
-	}
-	return netlink.LinkSetUp(lo)
 }
 
 func raiseLimits() error {
