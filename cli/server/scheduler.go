@@ -32,7 +32,7 @@ func schedulerCommand() *cobra.Command {
 		defer members.Close()
 		l, err := net.Listen("tcp", r.listen)
 		if err != nil {
-			return err
+			return fmt.Errorf("%w; --listen chooses another address", err)
 		}
 		defer l.Close()
 		address, err := r.cluster.advertised(l.Addr().String())
