@@ -97,8 +97,9 @@ func (c *Client) Share(cfg *peer.Config) (address string, err error) {
 		return "", nil
 	}
 	if c.sharing.cfg = nil; address != "" {
-		c.sharing.cfg = new(*cfg)
-		c.sharing.cfg.Listen = address // which has the port that was chosen, and is advertised
+		if c.sharing.cfg = new(*cfg); strings.HasSuffix(cfg.Listen, ":0") {
+			c.sharing.cfg.Listen = address // which has the port that is advertised
+		}
 	}
 	return address, err
 }
