@@ -3,6 +3,8 @@ package proxy
 import (
 	"context"
 	"time"
+
+	"agentenv/internal/sleep"
 )
 
 const (
@@ -16,9 +18,7 @@ const (
 func (s *Server) Drain(ctx context.Context) {
 	s.draining.Store(true)
 	for start := time.Now(); s.dropIdle(time.Since(start) >= lastCall) > 0; {
-		select {
-		case <-time.After(drainCheck):
-		case <-ctx.Done():
+		if !sleep.For(ctx, drainCheck) {
 			return
 		}
 	}

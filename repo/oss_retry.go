@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/minio/minio-go/v7"
+
+	"agentenv/internal/sleep"
 )
 
 const (
@@ -70,9 +72,7 @@ func (s *oss) retry(ctx context.Context, try func(context.Context, *pace) error)
 			// Not wrapped: a reply that broke off must not pass for an object that is too short.
 			return fmt.Errorf("no progress in %s: %s", s.timeout, worded(err).Error())
 		}
-		select {
-		case <-time.After(wait):
-		case <-ctx.Done():
+		if !sleep.For(ctx, wait) {
 			return ctx.Err()
 		}
 	}

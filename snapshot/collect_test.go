@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"agentenv/internal/sleep"
 	"agentenv/repo"
 )
 
@@ -24,7 +25,7 @@ func TestNodesShareARepository(t *testing.T) {
 	for seed, n := range nodes {
 		n.layers.absorb = seed
 		collecting.Go(func() {
-			for sleep(ctx, 30*time.Millisecond) {
+			for sleep.For(ctx, 30*time.Millisecond) {
 				n.stopLingering()
 				n.gc()
 			}

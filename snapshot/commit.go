@@ -13,6 +13,7 @@ import (
 
 	"agentenv/internal/failpoint"
 	"agentenv/internal/fsutil"
+	"agentenv/internal/sleep"
 	"agentenv/internal/stage"
 	"agentenv/repo"
 	"agentenv/storage"
@@ -82,10 +83,7 @@ func (s *Store) commitUntilDone(snap *Snapshot) error {
 		if lastTry || errors.Is(err, ErrLost) {
 			return err
 		}
-		select {
-		case <-time.After(wait):
-		case <-s.ctx.Done():
-		}
+		sleep.For(s.ctx, wait)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 
 	"agentenv/internal/format"
+	"agentenv/internal/sleep"
 )
 
 // Note describes m to a later run of the server. Its layers must be held for as long as the note may be read.
@@ -55,7 +56,7 @@ func (s *Snapshot) Unstage() {
 				return
 			}
 			slog.Error("an adopted VM's layers could not be made durable", "error", err)
-			if errors.Is(err, ErrLost) || !sleep(store.ctx, wait) {
+			if errors.Is(err, ErrLost) || !sleep.For(store.ctx, wait) {
 				return
 			}
 		}

@@ -10,6 +10,7 @@ import (
 
 	"agentenv/internal/format"
 	"agentenv/internal/ident"
+	"agentenv/internal/sleep"
 	"agentenv/repo"
 )
 
@@ -109,7 +110,7 @@ func (s *Store) signOff() error {
 		return nil
 	}
 	err := s.trim(s.grace)
-	for errors.Is(err, errCollecting) && sleep(s.grace, firstRetry) {
+	for errors.Is(err, errCollecting) && sleep.For(s.grace, firstRetry) {
 		err = s.trim(s.grace)
 	}
 	return errors.Join(err, s.announce(s.grace, true))
@@ -187,7 +188,7 @@ func (s *Store) Claim(ctx context.Context, key string) (release func(), err erro
 				return nil, err
 			}
 		}
-		if !sleep(ctx, wait) {
+		if !sleep.For(ctx, wait) {
 			return nil, context.Cause(ctx)
 		}
 	}

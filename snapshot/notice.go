@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"agentenv/internal/ident"
+	"agentenv/internal/sleep"
 	"agentenv/repo"
 )
 
@@ -154,22 +155,12 @@ func repeat(ctx context.Context, interval time.Duration, fn func(context.Context
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
 	running.Go(func() {
-		for sleep(ctx, interval) {
+		for sleep.For(ctx, interval) {
 			fn(ctx)
 		}
 	})
 	return func() {
 		cancel()
 		running.Wait()
-	}
-}
-
-// sleep reports whether ctx outlasted the wait.
-func sleep(ctx context.Context, wait time.Duration) bool {
-	select {
-	case <-time.After(wait):
-		return ctx.Err() == nil
-	case <-ctx.Done():
-		return false
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"agentenv/internal/sleep"
 	"agentenv/repo"
 )
 
@@ -26,7 +27,7 @@ func (s *Store) startUpkeep() {
 	s.upkeep.Go(s.trimWhenLoose)
 	s.upkeep.Go(s.collectWhenDue)
 	s.upkeep.Go(func() {
-		for sleep(s.ctx, announceEvery) {
+		for sleep.For(s.ctx, announceEvery) {
 			if err := s.announce(s.ctx, false); errors.Is(err, errForgotten) { // after any other, the next may succeed
 				slog.Error("nothing more can be made durable", "error", err)
 			}
@@ -56,7 +57,7 @@ func (s *Store) trimWhenLoose() {
 		} else {
 			retry, wait = nil, firstRetry
 		}
-		sleep(s.ctx, firstRetry) // gathers what is released meanwhile
+		sleep.For(s.ctx, firstRetry) // gathers what is released meanwhile
 	}
 }
 
@@ -71,7 +72,7 @@ func (s *Store) collectWhenDue() {
 			// However many nodes delete names, about one at a time reads the repository through.
 			if running, _ := liveCollectors(s.ctx, s.repo); len(running) > 0 {
 				signal(s.garbage)
-				sleep(s.ctx, time.Second+rand.N(time.Second))
+				sleep.For(s.ctx, time.Second+rand.N(time.Second))
 				continue
 			}
 		case <-time.After(wait):
@@ -95,7 +96,7 @@ func (s *Store) collectWhenDue() {
 			slog.Debug("garbage collected", "objects", c.Freed.Objects, "bytes", c.Freed.Bytes, "took", time.Since(start))
 			backOff = time.Second
 		}
-		sleep(s.ctx, rest)
+		sleep.For(s.ctx, rest)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"agentenv/internal/fsutil"
+	"agentenv/internal/sleep"
 	"agentenv/pagecache"
 	"agentenv/repo"
 	"agentenv/repo/cache"
@@ -137,9 +138,7 @@ func (c *Client) revive() {
 			return
 		}
 		slog.Error("could not start a storage process, and will try again", "error", err)
-		select {
-		case <-time.After(wait):
-		case <-c.open.Done():
+		if !sleep.For(c.open, wait) {
 			return
 		}
 	}

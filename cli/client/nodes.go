@@ -12,6 +12,7 @@ import (
 
 	"agentenv/cli/internal/session"
 	"agentenv/internal/e2b"
+	"agentenv/internal/sleep"
 )
 
 // These are variables so that tests need not wait.
@@ -163,9 +164,7 @@ func (c caller) drain(name string, wait bool) error {
 			c.note("%s", progress)
 			said = progress
 		}
-		select {
-		case <-time.After(drainPoll):
-		case <-c.ctx.Done():
+		if !sleep.For(c.ctx, drainPoll) {
 			c.note("The drain goes on; `aenv node undrain` calls it off.")
 			return c.ctx.Err()
 		}

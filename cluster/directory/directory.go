@@ -36,6 +36,7 @@ import (
 	"google.golang.org/grpc/connectivity"
 
 	"agentenv/internal/format"
+	"agentenv/internal/sleep"
 	"agentenv/internal/trust"
 )
 
@@ -122,7 +123,7 @@ func Open(ctx context.Context, cfg Config) (*Directory, error) {
 		return nil, err
 	}
 	d.workers.Go(func() {
-		for sleep(d.life, checkEvery) {
+		for sleep.For(d.life, checkEvery) {
 			_ = d.check(d.life) // Ready has the outcome
 		}
 	})
@@ -268,12 +269,3 @@ func at(key string, revision int64) clientv3.Cmp {
 func absent(key string) clientv3.Cmp { return at(key, 0) }
 
 func all[T any](items ...T) []T { return items }
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}

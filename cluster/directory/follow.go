@@ -8,6 +8,8 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"agentenv/internal/sleep"
 )
 
 const pageSize = 10_000
@@ -45,7 +47,7 @@ func (d *Directory) list(ctx context.Context, prefix string, options ...clientv3
 // It starts afresh whenever it may have missed one.
 func (d *Directory) follow(prefix string, apply func(changes []change, afresh bool)) {
 	d.workers.Go(func() {
-		for ok := true; ok; ok = sleep(d.life, retryAfter) {
+		for ok := true; ok; ok = sleep.For(d.life, retryAfter) {
 			_ = d.watch(d.life, prefix, apply) // check reports on etcd
 		}
 	})

@@ -8,6 +8,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"agentenv/cluster/link"
+	"agentenv/internal/sleep"
 )
 
 // Lease says that a process is there.
@@ -73,7 +74,7 @@ func (l *Lease) Revoke() {
 
 // Announce makes a scheduler known, and returns once ctx has ended and it no longer is.
 func (d *Directory) Announce(ctx context.Context, self link.Peer) {
-	for ok := true; ok; ok = sleep(ctx, retryAfter) {
+	for ok := true; ok; ok = sleep.For(ctx, retryAfter) {
 		l, err := d.lease(ctx, func(leased clientv3.OpOption) error {
 			_, err := d.txn(ctx, nil, all(put(d.key(schedulersKey, self.ID), storedScheduler{formatVersion, self}, leased)))
 			return err

@@ -15,6 +15,7 @@ import (
 	"agentenv/cluster"
 	"agentenv/cluster/directory"
 	"agentenv/cluster/link"
+	"agentenv/internal/sleep"
 	"agentenv/sandbox"
 	"agentenv/vmm"
 )
@@ -124,7 +125,7 @@ func (m *Member) reconcile() {
 		}
 		if m.etcd.Ready() != nil {
 			m.backlog.add()
-			sleep(m.life, retryAfter)
+			sleep.For(m.life, retryAfter)
 			continue
 		}
 		var all errgroup.Group
@@ -139,7 +140,7 @@ func (m *Member) reconcile() {
 		}
 		if err := all.Wait(); err != nil {
 			slog.Warn("some sandboxes could not be squared with etcd, and will be tried again", "error", err)
-			sleep(m.life, 4*retryAfter)
+			sleep.For(m.life, 4*retryAfter)
 		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"agentenv/cluster"
+	"agentenv/internal/sleep"
 	"agentenv/sandbox"
 )
 
@@ -48,7 +49,7 @@ func (m *Member) drainWhenAsked() {
 		select {
 		case <-again:
 		case <-view.Superseded(): // which may have brought a node with room
-			sleep(m.life, retryAfter/5)
+			sleep.For(m.life, retryAfter/5)
 		case <-m.life.Done():
 		}
 	}
@@ -65,7 +66,7 @@ func (m *Member) Leave(ctx context.Context) error {
 		if err := m.moveAll(ctx); err != nil && m.remaining() >= before {
 			return err
 		}
-		if !sleep(ctx, retryAfter/5) {
+		if !sleep.For(ctx, retryAfter/5) {
 			return context.Cause(ctx)
 		}
 	}

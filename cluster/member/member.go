@@ -17,6 +17,7 @@ import (
 	"agentenv/cluster/directory"
 	"agentenv/cluster/link"
 	"agentenv/cluster/placer"
+	"agentenv/internal/sleep"
 	"agentenv/repo"
 	"agentenv/sandbox"
 	"agentenv/sandbox/admission"
@@ -140,7 +141,7 @@ func (m *Member) stayJoined(lease *directory.Lease) {
 			}
 			slog.Warn("this node's lease has lapsed; its sandboxes run on")
 		}
-		if !sleep(m.life, retryAfter) {
+		if !sleep.For(m.life, retryAfter) {
 			return
 		}
 		var err error
@@ -153,7 +154,7 @@ func (m *Member) stayJoined(lease *directory.Lease) {
 
 // attend compares the node's sandboxes with etcd's, and then hears of those that are taken, for as long as the lease lasts.
 func (m *Member) attend(lease context.Context) {
-	for ok := true; ok; ok = sleep(lease, retryAfter) {
+	for ok := true; ok; ok = sleep.For(lease, retryAfter) {
 		if m.compare(lease) == nil {
 			_ = m.etcd.WatchTaken(lease, m.backlog.add) // the directory reports on etcd
 		}
@@ -179,13 +180,4 @@ func (m *Member) Find(id string) (link.Peer, bool) {
 	}
 	node, ok := m.etcd.View().Node(to)
 	return node.Peer, ok && !node.Dead
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/valyala/fasthttp"
+
+	"agentenv/internal/sleep"
 )
 
 const (
@@ -75,7 +77,7 @@ func (p *port) accept() {
 			return
 		case err != nil: // such as a lack of descriptors
 			slog.Warn("cannot accept a connection", "error", err)
-			sleep(p.open, time.Second)
+			sleep.For(p.open, time.Second)
 			continue
 		}
 		p.workers.Go(func() {

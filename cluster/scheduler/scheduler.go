@@ -26,6 +26,7 @@ import (
 	"agentenv/cluster/link"
 	"agentenv/cluster/placer"
 	"agentenv/internal/ident"
+	"agentenv/internal/sleep"
 	"agentenv/internal/trust"
 )
 
@@ -92,7 +93,7 @@ func (s *Scheduler) Serve(ctx context.Context, l net.Listener) {
 
 	s.workers.Go(s.followMembers)
 	for !s.surveyed.Load() {
-		if !sleep(ctx, 10*time.Millisecond) {
+		if !sleep.For(ctx, 10*time.Millisecond) {
 			return
 		}
 	}
@@ -110,13 +111,4 @@ func (s *Scheduler) place(_ *fasthttp.RequestCtx, requests []cluster.PlaceReques
 		s.metrics.placements[why].Inc()
 	}
 	return placements, nil
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

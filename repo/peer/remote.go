@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"agentenv/internal/sleep"
 	"agentenv/repo/cache"
 )
 
@@ -195,7 +196,7 @@ func (r *remote) ping() error {
 // time, so that a stall of this process is not taken for the peer's.
 func (r *remote) watch(ctx context.Context, giveUp context.CancelCauseFunc, slow func()) {
 	every, heard := r.exchange.cfg.Timeout/looks, r.heard.Load()
-	for all, quiet := 1, 0; sleep(ctx, every); all++ {
+	for all, quiet := 1, 0; sleep.For(ctx, every); all++ {
 		if quiet++; r.heard.Load() != heard {
 			heard, quiet = r.heard.Load(), 0
 		}
@@ -242,7 +243,7 @@ func (r *remote) shun(why Reason, cause error) Reason {
 }
 
 func (r *remote) awaitReturn() {
-	for r.hangUp(); sleep(r.life, probeEvery); {
+	for r.hangUp(); sleep.For(r.life, probeEvery); {
 		r.mu.Lock()
 		until := r.until
 		r.mu.Unlock()
@@ -268,13 +269,4 @@ func (r *remote) readmit(until time.Time) bool {
 	r.shunned.Store(false)
 	slog.Info("a peer is used again", "node", r.ID)
 	return true
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

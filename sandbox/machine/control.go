@@ -13,6 +13,7 @@ import (
 
 	"agentenv/envd/api"
 	"agentenv/internal/ident"
+	"agentenv/internal/sleep"
 	"agentenv/internal/stage"
 	"agentenv/snapshot"
 )
@@ -152,9 +153,7 @@ func (m *Machine) awaitEnvd(ctx context.Context) (*Conn, error) {
 		if err == nil || errors.Is(err, ErrStopped) {
 			return conn, err
 		}
-		select {
-		case <-time.After(20 * time.Millisecond):
-		case <-ctx.Done():
+		if !sleep.For(ctx, 20*time.Millisecond) {
 			return nil, fmt.Errorf("envd is not listening: %w", err)
 		}
 	}
