@@ -43,7 +43,7 @@ load_variables() {
   if [[ -f $variables ]]; then
     # To systemd a value is not shell, so the file cannot be sourced.
     while read -r line || [[ $line ]]; do
-      if [[ $line =~ ^([A-Za-z_][A-Za-z0-9_]*)=[\"\']?(.*[^\"\'])[\"\']?$ ]]; then export "${BASH_REMATCH[1]}=${BASH_REMATCH[2]}"; fi
+      if [[ ${line%$'\r'} =~ ^([A-Za-z_][A-Za-z0-9_]*)\ *=\ *[\"\']?(.*[^\"\'])[\"\']?$ ]]; then export "${BASH_REMATCH[1]}=${BASH_REMATCH[2]}"; fi
     done <"$variables"
   fi
   home=${AENV_HOME:-/var/lib/aenv}

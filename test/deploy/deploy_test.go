@@ -124,6 +124,19 @@ func await(t *testing.T, check func() error) {
 	}
 }
 
+// awaitServer fails at once if what it waits for has exited.
+func awaitServer(t *testing.T, exited <-chan struct{}, check func() error) {
+	t.Helper()
+	await(t, func() error {
+		select {
+		case <-exited:
+			t.Fatal("the server has exited")
+		default:
+		}
+		return check()
+	})
+}
+
 // probe passes as the kubelet's does, and `curl -f`.
 func probe(url string) error {
 	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: 10 * time.Second}

@@ -42,7 +42,7 @@ func TestInstall(t *testing.T) {
 					run(t, "cp", path, filepath.Join(filepath.Dir(path), "jailer"), filepath.Join(tree, "usr/local/bin"))
 				}
 				write(t, filepath.Join(tree, "var/lib/aenv/aenv.toml"), "base_cpus = 1\nbase_memory_mb = 512\npool_warm = 0\npool_spare = 0\n")
-				write(t, filepath.Join(tree, "etc/default/aenv"), fmt.Sprintf("# A comment.\nAENV_VMM=%q\n", vmm))
+				write(t, filepath.Join(tree, "etc/default/aenv"), fmt.Sprintf("# Saved on Windows.\r\nAENV_VMM = %q\r\n", vmm))
 			})
 			liveWithTheService(t, m, vmm)
 		})

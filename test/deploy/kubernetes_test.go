@@ -89,16 +89,16 @@ func newControlPlane(t *testing.T) controlPlane {
 		return filepath.Join(dir, name)
 	}
 	cert := testenv.NewCertificate(t, 24*time.Hour, "localhost")
-	key := file("key", string(cert.Key))
+	key, signer := file("key", string(cert.Key)), file("signer", run(t, "openssl", "genrsa", "2048"))
 	k := controlPlane{t, file("config", `{apiVersion: v1, kind: Config, current-context: test,
   clusters: [{name: test, cluster: {server: "https://localhost:6443", certificate-authority: "`+file("ca", string(cert.CA))+`"}}],
   users: [{name: test, user: {token: test}}], contexts: [{name: test, context: {cluster: test, user: test, namespace: aenv}}]}`)}
-	background(t, command(nil, "kube-apiserver", "--etcd-servers", etcd.Endpoint, "--bind-address", "127.0.0.1", "--advertise-address", "127.0.0.1",
+	exited := background(t, command(nil, "kube-apiserver", "--etcd-servers", etcd.Endpoint, "--bind-address", "127.0.0.1", "--advertise-address", "127.0.0.1",
 		"--endpoint-reconciler-type", "none", "--tls-cert-file", file("cert", string(cert.Cert)), "--tls-private-key-file", key,
 		"--token-auth-file", file("tokens", "test,test,test,system:masters\n"), "--authorization-mode", "RBAC", "--allow-privileged",
-		"--service-account-issuer", "https://localhost", "--service-account-key-file", key, "--service-account-signing-key-file", key,
+		"--service-account-issuer", "https://localhost", "--service-account-key-file", signer, "--service-account-signing-key-file", signer,
 		"--service-cluster-ip-range", "10.96.0.0/24"))
-	await(t, func() error { _, err := try(k.command("get", "--raw", "/readyz")); return err })
+	awaitServer(t, exited, func() error { _, err := try(k.command("get", "--raw", "/readyz")); return err })
 	background(t, command(nil, "kube-controller-manager", "--kubeconfig", k.config, "--leader-elect=false", "--secure-port=0",
 		"--controllers", "serviceaccount,deployment,replicaset,daemonset,statefulset,disruption,endpointslice"))
 	return k

@@ -35,15 +35,7 @@ func newHome(t *testing.T) []string {
 // serve runs a server on the default port, and asks program for its key.
 func serve(t *testing.T, server *exec.Cmd, program string) client {
 	const url = "http://127.0.0.1:8000"
-	exited := background(t, server)
-	await(t, func() error {
-		select {
-		case <-exited:
-			t.Fatalf("%s: %v", server, server.ProcessState)
-		default:
-		}
-		return probe(url + "/ready")
-	})
+	awaitServer(t, background(t, server), func() error { return probe(url + "/ready") })
 	return newClient(t, url, output(t, command(server.Env, program, "env")))
 }
 
