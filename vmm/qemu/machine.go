@@ -14,6 +14,8 @@ func (d *Driver) machineArgs(shape vmm.Shape) []string {
 	return []string{
 		d.binary, "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
+		// SeaBIOS 1.16.3 puts the ACPI tables at the top of memory, where an initramfs of some sizes overwrites them.
+		"-bios", "qboot.rom",
 		// With a thread for each CPU, one can run kernel code that another has just patched, and
 		// the guest panics. A smaller translation cache runs real commands several times slower.
 		"-accel", "tcg,thread=single,tb-size=128",
