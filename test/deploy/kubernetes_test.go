@@ -1,6 +1,7 @@
 package deploy
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"os/exec"
@@ -190,7 +191,8 @@ func checkServicesAndBudgets(t *testing.T, k controlPlane, pods []pod) {
 		names[p.component()] = append(names[p.component()], p.Metadata.Name)
 		k.kubectl("patch", "pod", p.Metadata.Name, "--subresource=status", "-p",
 			fmt.Sprintf(`{"status": {"phase": "Running", "podIP": "10.1.0.%d", "conditions": [{"type": "Ready", "status": "True"}]}}`, i+1))
-		must(t, k.send(fmt.Sprintf("apiVersion: v1\nkind: Binding\nmetadata: {name: %s}\ntarget: {name: %s}", p.Metadata.Name, []string{"one", "two"}[i%2]), "create"))
+		machine := cmp.Or(k.kubectl("get", "pod", p.Metadata.Name, "-o", "jsonpath={..matchFields[0].values[0]}"), "other") // a DaemonSet's pod names its own
+		must(t, k.send(fmt.Sprintf("apiVersion: v1\nkind: Binding\nmetadata: {name: %s}\ntarget: {name: %s}", p.Metadata.Name, machine), "create"))
 	}
 	for name, want := range map[string]string{"gateway": "8080 true true", "etcd": "2379 true"} {
 		k.awaitOutput(want, "get", "endpointslices", "-l", "kubernetes.io/service-name="+name, "-o", "jsonpath={.items[*].ports[*].port} {.items[*].endpoints[*].conditions.ready}")

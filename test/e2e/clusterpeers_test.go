@@ -36,7 +36,7 @@ const peerCommand = "python3 -c 'import json' && cksum wanted | diff - sum"
 func newPeerRig(t *testing.T) *peerRig {
 	r := &peerRig{rig: newEmptyRig(t)}
 	for range 3 {
-		r.addMember("--p2p") // TIMEOUT
+		r.addMember("--p2p")
 	}
 	last := r.members[2]
 	last.args = append(last.args, "--p2p-listen", "127.0.0.1:8002", "--advertise", last.host.Addr().String())

@@ -191,7 +191,12 @@ func (r *rig) dismantle() {
 		return
 	}
 	r.api.deleteEverything()
-	eventually(r.t, func() error { return r.onlyBuiltIns(r.nodes[0]) })
+	eventually(r.t, func() error {
+		for _, m := range r.members[1:] { // or they would hold for ten minutes what they have used
+			m.collect()
+		}
+		return r.onlyBuiltIns(r.nodes[0])
+	})
 	eventually(r.t, r.etcdIsBare)
 	for _, m := range r.members {
 		m.stop()
