@@ -89,6 +89,7 @@ func (s *settings) examine(ctx context.Context, serving bool) (findings []host.F
 		{"port", !serving, s.examinePort, "stop what is listening there, or set listen to another address of this machine"},
 		{"certificate", s.tlsCert != "", s.examineCertificate, "set tls-cert and tls-key to a current certificate for *." + s.domain},
 		{"repository", s.repository.backend == repoOSS, s.examineStore, "correct the oss settings, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"},
+		{"shared repository", s.cluster.enabled(), s.examineShared, "give this node the repository that the cluster's others have"},
 		{"cluster secret", s.cluster.enabled(), s.examineSecret, "give cluster-secret-file the secret that the cluster's other processes have"},
 		{"etcd", s.cluster.enabled(), s.examineEtcd, "start etcd, open its port to this machine, or correct the etcd setting"},
 	} {
@@ -118,6 +119,10 @@ func (s *settings) examineMemory(context.Context) (string, error) {
 	}
 	return fmt.Sprintf("%d MiB, of which %d are available", memory.Total>>20, memory.Available>>20),
 		checkReserve(memory.Total, int64(s.admission.reserveMB)<<20)
+}
+
+func (s *settings) examineShared(context.Context) (string, error) {
+	return "the repository is outside the home", s.checkShared()
 }
 
 func (s *settings) examinePort(context.Context) (string, error) {

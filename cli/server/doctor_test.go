@@ -42,6 +42,7 @@ func TestDoctorTriesWhatTheSettingsName(t *testing.T) {
 		"--domain a.test --tls-cert nosuch --tls-key k":                                              "certificate: tls-cert: open nosuch",
 		oss + " --oss-bucket present":                                                                "",
 		oss + " --oss-bucket absent":                                                                 `repository: the store has no bucket "absent"`,
+		"--cluster-secret-file " + secret + " --etcd " + store.URL:                                   "shared repository: a cluster's nodes share",
 		"--repo-dir shared --cluster-secret-file nosuch --etcd " + store.URL:                         "cluster secret: read the cluster secret",
 		"--repo-dir shared --cluster-secret-file " + secret + " --etcd " + nowhere:                   "etcd: dial tcp",
 		"--repo-dir shared --cluster-secret-file " + secret + " --etcd " + nowhere + "," + store.URL: "",

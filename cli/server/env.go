@@ -33,7 +33,7 @@ func envCommand(s *settings) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			url, err := s.findURL()
+			url, err := s.findURL(cmd.Flags().Changed("listen"))
 			if err != nil {
 				return err
 			}
@@ -53,9 +53,9 @@ func (s *settings) operatorKey() (string, error) {
 	return secret.OperatorKey(), nil
 }
 
-// findURL returns the URL of the running server, or else of the one that the settings would start.
-func (s *settings) findURL() (string, error) {
-	if running, err := os.ReadFile(addressPath(s.home)); err == nil {
+// findURL returns the URL of the running server, or else of the one that the settings would start. In a cluster an address that is given may be a gateway's.
+func (s *settings) findURL(given bool) (string, error) {
+	if running, err := os.ReadFile(addressPath(s.home)); err == nil && (!given || !s.cluster.enabled()) {
 		return string(running), nil
 	}
 	cert, err := s.openCertificate()

@@ -32,14 +32,19 @@ func (m *memberSettings) define(f *pflag.FlagSet) {
 	f.DurationVar(&m.drainOnStop, "drain-on-stop", 0, "longest `time` that a node which is told to stop first spends moving its sandboxes to others")
 }
 
-func (m *memberSettings) check(c clusterSettings, r repoSettings) error {
+func (m *memberSettings) check() error {
 	if _, _, err := net.SplitHostPort(m.listen); err != nil {
 		return fmt.Errorf("cluster-listen must be HOST:PORT, not %q", m.listen)
 	}
-	switch {
-	case m.drainOnStop < 0:
+	if m.drainOnStop < 0 {
 		return fmt.Errorf("drain-on-stop must not be negative, and is %v", m.drainOnStop)
-	case c.enabled() && r.backend != repoOSS && r.dir == "":
+	}
+	return nil
+}
+
+// checkShared is apart from the other checks, since `aenv env` is run with a gateway's settings too.
+func (s *settings) checkShared() error {
+	if s.cluster.enabled() && s.repository.backend != repoOSS && s.repository.dir == "" {
 		return errors.New("a cluster's nodes share a repository: set repo to oss, or repo-dir to a directory that they all mount")
 	}
 	return nil

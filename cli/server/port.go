@@ -41,7 +41,7 @@ func (n *node) serve(context.Context) error {
 	n.sandboxes.ResumeSuspended()
 	n.gate.Serve()
 	bound := n.listener.Addr().(*net.TCPAddr)
-	if n.domain == "" && !bound.IP.IsLoopback() {
+	if n.domain == "" && !n.cluster.enabled() && !bound.IP.IsLoopback() {
 		slog.Warn("sandboxes' host names end in localhost, which other machines cannot use: set the domain to a wildcard name for this one")
 	}
 	waits, endWaits := context.WithCancel(context.Background())

@@ -27,6 +27,9 @@ func serveCommand(s *settings) *cobra.Command {
 	}
 	prove := cmd.Flags().Bool("prove", false, "once serving, run a command in one sandbox and print the lines to export")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		if err := s.checkShared(); err != nil {
+			return err
+		}
 		ctx := cmd.Context()
 		leave := make(chan os.Signal, 1)
 		signal.Notify(leave, syscall.SIGUSR2)

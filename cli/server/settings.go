@@ -228,7 +228,7 @@ func (s *settings) check() error {
 	if s.mirrors, err = image.ParseMirrors(s.registryMirror); err != nil {
 		return fmt.Errorf("registry-mirror: %w", err)
 	}
-	if err := errors.Join(s.checkNames(), s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check(), s.member.check(s.cluster, s.repository), s.peers.check(s.cluster)); err != nil {
+	if err := errors.Join(s.checkNames(), s.repository.check(), s.reclaim.check(), s.admission.check(), s.egress.check(s.network), s.limits.check(), s.cluster.check(), s.member.check(), s.peers.check(s.cluster)); err != nil {
 		return err
 	}
 	switch {

@@ -94,7 +94,7 @@ func TestNamesUnderTLS(t *testing.T) {
 		cert, err := s.openCertificate()
 		must(t, err)
 		_, domain := s.names(s.listen, cert)
-		url, err := s.findURL()
+		url, err := s.findURL(false)
 		must(t, err)
 		if said := log.String(); url+" "+domain != c.want || !strings.Contains(said, c.warning) || (said == "") != (c.warning == "") {
 			t.Errorf("%+v gives %s %s, and logs %q", c, url, domain, said)

@@ -87,6 +87,7 @@ func TestManifestsFitTheCommands(t *testing.T) {
 				} else {
 					background(t, command(env, aenv, c.args...))
 					probes = append(probes, c.probes...)
+					newClient(t, "", output(t, command(env, aenv, "env", "--listen", "127.0.0.1:8080")))
 				}
 			}
 			slices.Sort(roles)
@@ -101,6 +102,7 @@ func TestManifestsFitTheCommands(t *testing.T) {
 func checkNode(t *testing.T, c container, env []string) {
 	listen := regexp.MustCompile(`AENV_LISTEN:-([^}]+)`).FindStringSubmatch(read(t, root, "deploy/docker/entrypoint.sh"))[1]
 	exports := output(t, command(append([]string{"AENV_LISTEN=" + listen}, env...), aenv, append([]string{"env"}, c.args[1:]...)...))
+	expect(t, "the repository of "+c.name, c.env["AENV_REPO"], "oss")
 	var api struct{ Paths map[string]any }
 	decode(t, read(t, root, "docs/openapi.yaml"), &api)
 	for _, probe := range c.probes {
