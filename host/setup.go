@@ -11,8 +11,8 @@ import (
 	"agentenv/host/internal/files"
 )
 
-// modulesLoadFile makes the host load ublk_drv at boot. The kernel loads the
-// other modules by itself, on first use.
+// modulesLoadFile makes the host load ublk_drv and KVM before any service starts. Left to udev, KVM
+// may come later than the server, which would then choose QEMU. The others load at their first use.
 const modulesLoadFile = "etc/modules-load.d/aenv.conf"
 
 // Setup installs all that the server needs on this machine.
@@ -57,8 +57,9 @@ func (m *machine) checkBasics(ctx context.Context, o Options) error {
 // loadModules loads what the kernel has. What it lacks is no reason to stop:
 // the server has a fallback, or the files may be meant for another machine.
 func (m *machine) loadModules(ctx context.Context, o Options) error {
-	if module := kvmModule(m.path("proc/cpuinfo")); module != "" && !files.Exists(m.path("dev/kvm")) {
-		_ = m.modprobe(ctx, module) // provideVMM reports the outcome
+	kvm := device{module: kvmModule(m.path("proc/cpuinfo")), path: "/dev/kvm"}
+	if kvm.module != "" && !files.Exists(m.path(kvm.path)) {
+		_ = m.modprobe(ctx, kvm.module) // provideVMM reports the outcome
 	}
 	for _, d := range []device{ublkDevice, fuseDevice, tunDevice} {
 		if !files.Exists(m.path(d.path)) {
@@ -68,16 +69,18 @@ func (m *machine) loadModules(ctx context.Context, o Options) error {
 			fmt.Fprintf(o.Progress, "Note: %s; %s\n", f.Detail, f.Fix)
 		}
 	}
+	var lines string
+	for _, d := range []device{kvm, ublkDevice} {
+		if d.module != "" && files.Exists(m.path(d.path)) {
+			lines += d.module + "\n"
+		}
+	}
 	path := m.path(modulesLoadFile)
-	if !files.Exists(m.path(ublkDevice.path)) || !files.Exists(filepath.Dir(path)) {
+	if have, _ := os.ReadFile(path); lines == "" || string(have) == lines || !files.Exists(filepath.Dir(path)) {
 		return nil
 	}
-	line := ublkDevice.module + "\n"
-	if have, _ := os.ReadFile(path); string(have) == line {
-		return nil
-	}
-	if err := os.WriteFile(path, []byte(line), 0o644); err != nil {
-		fmt.Fprintf(o.Progress, "Note: %s will not load at boot: %v\n", ublkDevice.module, err)
+	if err := os.WriteFile(path, []byte(lines), 0o644); err != nil {
+		fmt.Fprintf(o.Progress, "Note: the modules will not load at boot: %v\n", err)
 	}
 	return nil
 }

@@ -131,7 +131,7 @@ func TestSetupOfAFreshMachineAndAgain(t *testing.T) {
 			t.Errorf("%s is not loaded", module)
 		}
 	}
-	if text, err := os.ReadFile(h.path(modulesLoadFile)); string(text) != "ublk_drv\n" {
+	if text, err := os.ReadFile(h.path(modulesLoadFile)); string(text) != "kvm_amd\nublk_drv\n" {
 		t.Errorf("at boot it loads %q, %v", text, err)
 	}
 	requests := h.server.requests.Load()
@@ -218,7 +218,7 @@ func TestSetupWithoutUblk(t *testing.T) {
 		h.distro = d
 		delete(h.modules, "ublk_drv")
 		h.mustSetup()
-		if !strings.Contains(h.log.String(), want) || files.Exists(h.path(modulesLoadFile)) {
+		if atBoot, _ := os.ReadFile(h.path(modulesLoadFile)); !strings.Contains(h.log.String(), want) || string(atBoot) != "kvm_amd\n" {
 			t.Errorf("%s:\n%s", d, &h.log)
 		}
 	}
