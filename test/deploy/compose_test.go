@@ -97,8 +97,10 @@ func TestCompose(t *testing.T) {
 	c.doMainJob(t)
 
 	id, survives := c.witness(t)
-	c.aenv(t, "node", "drain", "--wait", c.hostOfTheSandbox(t))
+	host := c.hostOfTheSandbox(t)
+	c.aenv(t, "node", "drain", "--wait", host)
 	survives()
+	c.aenv(t, "node", "undrain", host)
 
 	for _, name := range slices.Backward(s.order()) {
 		if name == "etcd" || name == "s3" {

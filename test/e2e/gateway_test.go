@@ -52,7 +52,7 @@ func TestAGatewayFindsWhatOnlyOneNodeHas(t *testing.T) {
 	t.Log("an archive, and a build with files")
 	archive := imagetest.DockerArchive(t, imagetest.Named{Name: "saved:1", Image: imagetest.Scratch().With(imagetest.File("version", "saved"))})
 	equal(t, other.convert(object{"image": "saved:1", "upload": r.api.upload(archive)}).Status, "ready")
-	a := author{cliUser: cliUser{t, t.TempDir()}, s: other}
+	a := author{cliUser{t, t.TempDir()}, other, imagetest.StartRegistry(t)}
 	a.run("auth", r.api.URL, "--api-key", r.key)
 	a.write("note", " and copied")
 	a.write("Dockerfile", "FROM saved:1\nCOPY note /note\n")
