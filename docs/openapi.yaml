@@ -705,6 +705,7 @@ paths:
       operationId: prometheus
       tags: [node]
       summary: Give metrics for Prometheus
+      security: [{key: []}, {bearer: []}]
       parameters: [*ofNode]
       responses: {"200": {description: The metrics, content: {text/plain: {schema: *text}}}, 4XX: *refused, 5XX: *failed}
   /storage:
@@ -810,6 +811,7 @@ paths:
 components:
   securitySchemes:
     key: {type: apiKey, in: header, name: X-API-Key}
+    bearer: {type: http, scheme: bearer, description: "The same key, for /metrics alone"}
 
   parameters:
     IdempotencyKey:

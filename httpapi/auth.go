@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"bytes"
 	"crypto/hmac"
 	"crypto/sha256"
 	"crypto/subtle"
@@ -36,8 +37,19 @@ func (n *node) authenticate(c *fasthttp.RequestCtx) error {
 	return err
 }
 
+// KeyGiven is what a request offers as its key. For metrics that may be a bearer token, which is all that Prometheus could send before 2.55.
+func KeyGiven(c *fasthttp.RequestCtx) []byte {
+	key := c.Request.Header.Peek("X-API-Key")
+	if len(key) == 0 && string(c.URI().PathOriginal()) == "/metrics" {
+		if scheme, token, _ := bytes.Cut(c.Request.Header.Peek(fasthttp.HeaderAuthorization), []byte(" ")); bytes.EqualFold(scheme, []byte("Bearer")) {
+			return token
+		}
+	}
+	return key
+}
+
 func (n *node) identify(c *fasthttp.RequestCtx) (key team.Key, err error) {
-	secret := c.Request.Header.Peek("X-API-Key")
+	secret := KeyGiven(c)
 	switch {
 	case len(secret) == 0 && c.IsPut() && c.QueryArgs().Has("signature"):
 		return n.checkLink(c)

@@ -11,6 +11,7 @@ import (
 	"agentenv/cluster"
 	"agentenv/cluster/directory"
 	"agentenv/cluster/link"
+	"agentenv/httpapi"
 	"agentenv/team"
 )
 
@@ -18,7 +19,7 @@ const headerKey = "X-API-Key"
 
 // teamOf authenticates a request. A key that is refused is not remembered, so a new one works at once.
 func (g *Gateway) teamOf(c *call) (string, error) {
-	key := c.Request.Header.Peek(headerKey)
+	key := httpapi.KeyGiven(c.RequestCtx)
 	switch {
 	case len(key) == 0:
 		return "", fail(fasthttp.StatusUnauthorized, "the X-API-Key header is missing; `aenv env` prints the key")

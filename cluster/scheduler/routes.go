@@ -9,6 +9,7 @@ import (
 
 	"agentenv/cluster"
 	"agentenv/cluster/link"
+	"agentenv/httpapi"
 )
 
 // A handler replies, or returns the error to reply with.
@@ -69,7 +70,7 @@ func forMembers(h handler) handler {
 // forOperator also admits members: a gateway has checked the key.
 func (s *Scheduler) forOperator(h handler) handler {
 	return func(c *fasthttp.RequestCtx) error {
-		if !c.IsTLS() && subtle.ConstantTimeCompare(c.Request.Header.Peek("X-API-Key"), []byte(s.cfg.Secret.OperatorKey())) != 1 {
+		if !c.IsTLS() && subtle.ConstantTimeCompare(httpapi.KeyGiven(c), []byte(s.cfg.Secret.OperatorKey())) != 1 {
 			return failure(fasthttp.StatusUnauthorized, "the X-API-Key header must have the operator's key; `aenv env` prints it")
 		}
 		return h(c)

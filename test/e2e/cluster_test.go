@@ -92,6 +92,15 @@ func (r *rig) testRouting() {
 	equal(t, len(other.list("")), 8)
 	refused(t, r.api.try("GET", "/sandboxes/"+r.members[0].id[:8]+strings.Repeat("a", 16), nil), 404, "not found")
 	refused(t, r.members[0].try("POST", "/cluster/report", object{}), 404, "no route")
+
+	// Prometheus sends the key as a bearer token, which opens nothing else.
+	status := func(s *server, path, key string) int {
+		resp, _ := s.send("GET", path, "", "Authorization", "Bearer "+key)
+		return resp.StatusCode
+	}
+	for s, private := range map[*server]string{r.api: "/nodes", r.schedulers[0].server: "/nodes", r.members[0].server: "/storage"} {
+		equal(t, []int{status(s, "/metrics", r.key), status(s, "/metrics", "wrong"), status(s, private, r.key)}, []int{200, 401, 401})
+	}
 }
 
 func (r *rig) testDrain() {
