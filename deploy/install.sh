@@ -130,9 +130,9 @@ install_service() {
   "$new$bin/aenv" setup
   systemd-run --quiet --scope --property Delegate=yes "$new$bin/aenv" doctor # with the cgroups that the service will have
 
-  mkdir "$old"
   for file in "${installed[@]}"; do
-    if [[ -e $file ]]; then cp -p --parents "$file" "$old"; fi
+    mkdir -p "$(dirname "$old$file")"
+    if [[ -e $file ]]; then cp -p "$file" "$old$file"; fi
   done
   if is_installed "$new" && is_serving; then
     say "this release is installed and running already"
