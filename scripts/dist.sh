@@ -29,7 +29,7 @@ build() {
   cp LICENSE "$dir/"
   go list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}' "$@" | sort -u |
     while read -r module source; do
-      find "$source" -maxdepth 1 -type f -iregex '.*/\(licen[cs]e\|copying\|notice\)[^/]*' \
+      find "$source" -maxdepth 1 -type f -iregex '.*/\(unlicense\|licen[cs]e\|copying\|notice\)[^/]*' \
         -exec install -D -m 644 -t "$dir/licenses/$module" {} +
     done
 }
