@@ -46,7 +46,7 @@ func unknownWord(root *cobra.Command, line string) string {
 func TestTheManualsCommandsExist(t *testing.T) {
 	root := newRoot()
 	root.InitDefaultCompletionCmd()
-	for line, want := range map[string]string{"strat -d": "strat", "start [--detatch]": "[--detatch]", "fork -z": "-z", "ls -q": ""} {
+	for line, want := range map[string]string{"launch -d": "launch", "start [--detatch]": "[--detatch]", "fork -z": "-z", "ls -q": ""} {
 		if got := unknownWord(root, line); got != want {
 			t.Fatalf("in %q the check finds %q", line, got)
 		}

@@ -116,7 +116,7 @@ done`
 
 	m.sh("second/deploy/install.sh --uninstall; second/deploy/install.sh --uninstall")
 	expect(t, "what an uninstall left", m.sh(vmms+`; find /usr/local /etc/systemd /etc/udev /etc/modules-load.d -name '*aenv*'
-pgrep -af 'storage-proces[s]' || true; grep aenv /proc/mounts || true`), "")
+pgrep -af 'storage[-]process' || true; grep aenv /proc/mounts || true`), "")
 	m.sh("second/deploy/install.sh")
 	survives("an uninstall and an install")
 }
