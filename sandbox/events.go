@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"agentenv/envd/api"
+	"agentenv/internal/text"
 )
 
 // note adds to a sandbox's log. fields are names and values in turn.
@@ -16,7 +17,7 @@ func (m *Manager) note(id string, level slog.Level, message string, fields ...st
 		event.Fields = map[string]string{}
 	}
 	for i := 0; i+1 < len(fields); i += 2 {
-		event.Fields[fields[i]] = clip(fields[i+1])
+		event.Fields[fields[i]] = text.Clip(fields[i+1], maxHostBytes/8) // or a cause with a console in it would fill the log
 	}
 	m.journal.add(id, event)
 }
@@ -29,15 +30,6 @@ func (m *Manager) announce(id string, level slog.Level, message string, fields .
 		attrs = append(attrs, slog.String(fields[i], fields[i+1]))
 	}
 	slog.LogAttrs(context.Background(), level, message, attrs...)
-}
-
-// clip keeps one value, such as a cause with a console in it, from filling a log.
-func clip(value string) string {
-	const limit = maxHostBytes / 8
-	if len(value) <= limit {
-		return value
-	}
-	return strings.ToValidUTF8(value[:limit], "") + "…"
 }
 
 func (r *Record) deadline() string { return r.EndAt.Format(time.RFC3339) }

@@ -10,11 +10,11 @@ package events
 import (
 	"encoding/json"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"agentenv/envd/api"
+	"agentenv/internal/text"
 )
 
 const (
@@ -36,9 +36,9 @@ type Log struct {
 
 // Add records an event. fields are pairs of name and value.
 func (l *Log) Add(level, message string, fields ...string) {
-	event := api.Event{Time: time.Now().UTC(), Level: level, Message: clip(message), Fields: map[string]string{}}
+	event := api.Event{Time: time.Now().UTC(), Level: level, Message: text.Clip(message, maxText), Fields: map[string]string{}}
 	for pair := range slices.Chunk(fields, 2) {
-		event.Fields[pair[0]] = clip(pair[1])
+		event.Fields[pair[0]] = text.Clip(pair[1], maxText)
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -47,13 +47,6 @@ func (l *Log) Add(level, message string, fields ...string) {
 		return
 	}
 	l.ring[l.oldest], l.oldest = event, (l.oldest+1)%capacity
-}
-
-func clip(text string) string {
-	if len(text) <= maxText {
-		return text
-	}
-	return strings.ToValidUTF8(text[:maxText], "") + "…"
 }
 
 // BelongTo forgets the events if they are another sandbox's.

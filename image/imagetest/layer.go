@@ -65,22 +65,10 @@ func HardLink(name, target string) Entry {
 
 // CharDevice is a character device.
 func CharDevice(name string, major, minor int64) Entry {
-	return device(tar.TypeChar, name, major, minor)
-}
-
-// BlockDevice is a block device.
-func BlockDevice(name string, major, minor int64) Entry {
-	return device(tar.TypeBlock, name, major, minor)
-}
-
-func device(kind byte, name string, major, minor int64) Entry {
-	e := entry(kind, name, 0o666)
+	e := entry(tar.TypeChar, name, 0o666)
 	e.Header.Devmajor, e.Header.Devminor = major, minor
 	return e
 }
-
-// Fifo is a named pipe.
-func Fifo(name string) Entry { return entry(tar.TypeFifo, name, 0o644) }
 
 // Whiteout deletes name from the layers below.
 func Whiteout(name string) Entry { return File(path.Join(path.Dir(name), ".wh."+path.Base(name)), "") }
