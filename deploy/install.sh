@@ -115,7 +115,8 @@ start() {
     fail "the service did not start, and systemd keeps trying; \`journalctl -t aenv\` says why"
   fi
   put "$old"
-  systemctl restart aenv || fail "this release did not start, and nor does the earlier one, which is back in place"
+  # systemd is trying again by itself, with either release. A restart's signal could reach a server too early to be heard.
+  systemctl start aenv || systemctl start aenv || fail "this release did not start, and nor does the earlier one, which is back in place"
   fail "this release did not start, so the earlier one is running again"
 }
 
