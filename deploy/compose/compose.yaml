@@ -57,7 +57,7 @@ services:
       - --data-dir=/data/etcd
       - --listen-client-urls=http://0.0.0.0:2379
       - --advertise-client-urls=http://etcd:2379
-      - --auto-compaction-retention=10m
+      - --auto-compaction-retention=5m
     restart: unless-stopped
     volumes: ["etcd:/data"]
 

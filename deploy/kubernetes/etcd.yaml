@@ -30,7 +30,8 @@ spec:
             - --data-dir=/data/etcd
             - --listen-client-urls=http://0.0.0.0:2379
             - --advertise-client-urls=http://etcd:2379
-            - --auto-compaction-retention=10m
+            - --auto-compaction-retention=5m
+            - --quota-backend-bytes=4294967296
           ports:
             - {name: client, containerPort: 2379}
           readinessProbe:
