@@ -33,6 +33,9 @@ func unknownWord(root *cobra.Command, line string) string {
 	cmd.InitDefaultHelpFlag()
 	cmd.InheritedFlags() // which joins them to its own
 	for _, word := range rest {
+		if cmd.Name() == "exec" && word == "$id" { // the rest is the guest's
+			break
+		}
 		if long := longFlag.FindStringSubmatch(word); long != nil && cmd.Flags().Lookup(long[1]) == nil {
 			return word
 		}

@@ -468,6 +468,7 @@ func TestCapturesWaitForMemory(t *testing.T) {
 		if _, took, err := capture(2100); !errors.Is(err, machine.ErrNoMemory) || took > 0 {
 			t.Fatalf("one that could never fit took %v: %v", took, err)
 		}
+		synctest.Wait() // for the watcher's reading of this instant, which would pass for a later one
 		n.leave(400)
 		copied()
 		time.AfterFunc(5*time.Second, func() { n.leave(1000) })
