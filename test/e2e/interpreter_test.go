@@ -54,7 +54,12 @@ func testInterpreterServer(t *testing.T, command ...string) {
 		if err := server.Wait(); err != nil || log.Len() > 0 {
 			t.Errorf("the server ended with %v, and said:\n%s", err, &log)
 		}
-		reapOrphans(t)
+		eventually(t, func() error {
+			if left := descendants(t); len(left) > 0 {
+				return fmt.Errorf("what the kernels started is still running: %v", left)
+			}
+			return nil
+		})
 	}()
 	eventually(t, func() error { return exec.Command("sh", "-c", guest.InterpreterReady).Run() })
 	runInterpreterSDKs(t, func(dir string, args ...string) *exec.Cmd {
@@ -63,17 +68,6 @@ func testInterpreterServer(t *testing.T, command ...string) {
 		cmd.Env = append(cleanEnv(), "E2B_API_URL="+apiURL, "E2B_SANDBOX_URL=http://127.0.0.1:49999",
 			"E2B_API_KEY=e2b_"+strings.Repeat("0", 40), "PYTHONDONTWRITEBYTECODE=1")
 		return cmd
-	})
-}
-
-// reapOrphans fails unless all that the kernels started has ended with them.
-func reapOrphans(t *testing.T) {
-	eventually(t, func() error {
-		pid, err := syscall.Wait4(-1, nil, syscall.WNOHANG, nil)
-		if err == nil {
-			return fmt.Errorf("reaped %d, and still running: %v", pid, descendants(t))
-		}
-		return nil // no child is left
 	})
 }
 
