@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/ebpf/steer"
+	"agentenv/internal/sock"
 )
 
 const (
@@ -32,7 +33,7 @@ var errSteered = errors.New("the stream has taken the fast path")
 
 // limitSegments keeps clients, on loopback above all, to segments that a guest can be given as they are.
 func limitSegments(l *net.TCPListener) {
-	err := control(l, func(fd int) error { return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG, guestSegment) })
+	err := sock.Control(l, func(fd int) error { return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG, guestSegment) })
 	if err != nil {
 		slog.Warn("tunnels from this machine will not take the fast path", "why", err)
 	}

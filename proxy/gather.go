@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/sock"
 )
 
 const (
@@ -65,5 +67,5 @@ func (g *gatherer) hold(on bool) {
 	if g.holding = on; on {
 		least = gatherSize
 	}
-	_ = control(g.conn, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, least) }) // the read reports a closed connection
+	_ = sock.Control(g.conn, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, least) }) // the read reports a closed connection
 }

@@ -117,13 +117,3 @@ func splice(from, to int, n int64) (int64, error) {
 		}
 	}
 }
-
-func control(conn syscall.Conn, do func(fd int) error) error {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var failure error
-	err = raw.Control(func(fd uintptr) { failure = do(int(fd)) })
-	return errors.Join(err, failure)
-}

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/sock"
 )
 
 // stream is the rest of a connection, whose bytes are passed on unread: a
@@ -184,7 +186,7 @@ func (s *stream) finish(life context.Context) {
 }
 
 func queued(conn *net.TCPConn, queue uint) (n int, err error) {
-	err = control(conn, func(fd int) (err error) {
+	err = sock.Control(conn, func(fd int) (err error) {
 		n, err = unix.IoctlGetInt(fd, queue)
 		return err
 	})

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"agentenv/envd/api"
+	"agentenv/internal/sock"
 )
 
 // watchDelay is the longest that a request goes unwatched. Most are answered sooner, and never cost a goroutine.
@@ -163,7 +164,7 @@ func (x *exchange) passEnd() error {
 }
 
 func tcpInfo(conn *net.TCPConn) (info *unix.TCPInfo, err error) {
-	err = control(conn, func(fd int) (err error) {
+	err = sock.Control(conn, func(fd int) (err error) {
 		info, err = unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 		return err
 	})

@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"math/bits"
 	"os"
-	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"agentenv/internal/buffer"
 )
 
 const (
@@ -16,19 +16,12 @@ const (
 	readPiece = 8 << 20 // each counts as progress
 )
 
-// buffers holds, at i, buffers of 1<<i bytes. The runtime aligns those of a block or more.
-var buffers [64]sync.Pool
-
 func (p *posix) readAt(ctx context.Context, k key, dst []byte, off int64) error {
 	skip := int(off % block)
 	need := skip + len(dst)
 	size := (need + block - 1) / block * block
-	class := bits.Len(uint(size - 1))
 	// The kernel gets a buffer of ours, which it may still fill after the call has been given up.
-	buf, _ := buffers[class].Get().(*[]byte)
-	if buf == nil {
-		buf = new(make([]byte, 1<<class))
-	}
+	buf := buffer.Get(int64(size))
 	read := func(w *watch, dir int, path string) (struct{}, error) {
 		// The node's cache holds layers decoded, so their pages would only take its room.
 		err := pread(w, dir, path, (*buf)[:size], off-int64(skip), need, k.kind == Layers)
@@ -53,7 +46,7 @@ func (p *posix) readAt(ctx context.Context, k key, dst []byte, off int64) error 
 		return err
 	}
 	copy(dst, (*buf)[skip:])
-	buffers[class].Put(buf)
+	buffer.Put(buf)
 	return nil
 }
 

@@ -13,7 +13,7 @@ var pools [32]sync.Pool
 
 func sizeClass(n int) int { return bits.Len(uint(max(n, 4096) - 1)) }
 
-// Get returns n bytes.
+// Get returns n bytes. The runtime aligns them to a page, as direct I/O needs.
 func Get(n int64) *[]byte {
 	class := sizeClass(int(n))
 	buf, ok := pools[class].Get().(*[]byte)
