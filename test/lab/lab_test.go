@@ -173,9 +173,27 @@ func TestAFrozenMachineIsNoticed(t *testing.T) {
 			must(t, unix.PidfdSendSignal(int(child.Fd), unix.SIGSTOP, nil, 0))
 		}
 	}
-	if status := statusOf(t, cmd.Wait()); status != statusFailed || machines != 2 || strings.Count(stderr.String(), "has frozen") != 2 {
+	if status := statusOf(t, cmd.Wait()); status != statusFailed || machines != 2 || strings.Count(stderr.String(), "monitor does not answer") != 2 {
 		t.Errorf("status %d after %d machines:\n%s", status, machines, &stderr)
 	}
+}
+
+func TestAFrozenProcessorIsDescribed(t *testing.T) {
+	const halt = "echo 0 >/proc/sys/kernel/panic; echo c >/proc/sysrq-trigger"
+	wantEnd(t, machineLab(t, "-silence", "30s", "sh", "-c", halt), statusFailed, "has frozen", "RIP=ffffffff", "IRR")
+}
+
+// The port holds 128 messages, so the later ones arrive only if init reads them. The
+// machine's own beats make up for none: they would take longer than the timeout.
+func TestAnIdleMachineIsNudged(t *testing.T) {
+	const await = `
+port=$(grep -lx nudge /sys/class/virtio-ports/*/name)
+device=$(basename "$(readlink -f "${port%/name}/device")")
+count() { awk "/$device-/ { n += \$2 } END { print n + 0 }" /proc/interrupts; }
+want=$(($(count) + 300))
+until test "$(count)" -ge $want; do sleep 2; done
+echo nudged`
+	wantEnd(t, machineLab(t, "-timeout", "3m", "sh", "-ec", await), 0, "nudged")
 }
 
 // startAndAwait starts cmd and waits for its first line.

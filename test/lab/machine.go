@@ -31,8 +31,9 @@ const cpuModel = "max,la57=off,erms=off,fsrm=off,avx=off,avx2=off,fma=off,f16c=o
 
 // machine is QEMU and its file server. All that they print goes to console.
 type machine struct {
-	control, input *wire.Conn
-	console        tail
+	control, input, nudges *wire.Conn
+	monitor                *os.File
+	console                tail
 	// died hears of each process that ends.
 	died chan error
 	stop undo.Stack
@@ -165,21 +166,29 @@ func (m *machine) startQEMU(opts options, kernel string, initramfs, share *os.Fi
 		"-kernel", kernel, "-initrd", fdPath(inherit(cmd, initramfs)), "-append", kernelArgs(),
 		"-chardev", fmt.Sprint("socket,id=share,fd=", inherit(cmd, share)),
 		"-device", "vhost-user-fs-pci,chardev=share,tag="+wire.HostTag,
-		"-device", "virtio-serial-pci,max_ports=3",
+		// Without event indexes each nudge interrupts, even if the last one's interrupt was lost.
+		"-device", "virtio-serial-pci,max_ports=4,event_idx=off",
 	)
 	for _, disk := range disks {
 		cmd.Args = append(cmd.Args, "-drive", "if=virtio,format=raw,cache=unsafe,discard=unmap,file.locking=off,file="+fdPath(inherit(cmd, disk)))
 	}
-	if m.control, err = m.addPort(cmd, wire.ControlPort, opts.silence); err != nil {
+	for name, conn := range map[string]**wire.Conn{wire.ControlPort: &m.control, wire.InputPort: &m.input, wire.NudgePort: &m.nudges} {
+		socket, err := m.addSocket(cmd, name)
+		if err != nil {
+			return err
+		}
+		cmd.Args = append(cmd.Args, "-device", fmt.Sprintf("virtserialport,chardev=%s,name=%[1]s", name))
+		*conn = wire.NewConn(port{socket, opts.silence})
+	}
+	if m.monitor, err = m.addSocket(cmd, "monitor"); err != nil {
 		return err
 	}
-	if m.input, err = m.addPort(cmd, wire.InputPort, opts.silence); err != nil {
-		return err
-	}
+	cmd.Args = append(cmd.Args, "-mon", "chardev=monitor,mode=control")
 	return m.start(cmd)
 }
 
-func (m *machine) addPort(qemu *exec.Cmd, name string, silence time.Duration) (*wire.Conn, error) {
+// addSocket gives QEMU a character device, and returns its other end.
+func (m *machine) addSocket(qemu *exec.Cmd, name string) (*os.File, error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
@@ -187,28 +196,8 @@ func (m *machine) addPort(qemu *exec.Cmd, name string, silence time.Duration) (*
 	ours, theirs := os.NewFile(uintptr(fds[0]), name), os.NewFile(uintptr(fds[1]), name)
 	m.stop.Push(ours.Close)
 	m.handed.Push(theirs.Close)
-	qemu.Args = append(qemu.Args,
-		"-chardev", fmt.Sprintf("socket,id=%s,fd=%d", name, inherit(qemu, theirs)),
-		"-device", fmt.Sprintf("virtserialport,chardev=%s,name=%[1]s", name),
-	)
-	return wire.NewConn(port{ours, silence}), nil
-}
-
-var errFrozen = errors.New("it has frozen")
-
-// port is the host's end of one. A read fails if the machine says nothing for too long.
-type port struct {
-	*os.File
-	silence time.Duration
-}
-
-func (p port) Read(b []byte) (int, error) {
-	_ = p.SetReadDeadline(time.Now().Add(p.silence)) // the read reports a closed file
-	n, err := p.File.Read(b)
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		err = fmt.Errorf("%w: its init has been silent for %v", errFrozen, p.silence)
-	}
-	return n, err
+	qemu.Args = append(qemu.Args, "-chardev", fmt.Sprintf("socket,id=%s,fd=%d", name, inherit(qemu, theirs)))
+	return ours, nil
 }
 
 func kernelArgs() string {

@@ -46,7 +46,11 @@ func emulate(opts options, job *wire.Job) (int, error) {
 		}
 		s := &session{m, job, make(chan struct{}), make(chan outcome, 1)}
 		go func() { s.ended <- s.relay() }()
+		go s.nudge()
 		result := s.supervise(opts.timeout)
+		if errors.Is(result.err, errFrozen) {
+			result.err = fmt.Errorf("%w; %s", result.err, m.describeProcessor())
+		}
 		status, err = result.status, errors.Join(result.err, m.stop.Run())
 		if err != nil {
 			return fmt.Errorf("%w; the console ends:\n%s", err, &m.console)

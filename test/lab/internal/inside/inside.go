@@ -38,6 +38,15 @@ func run() error {
 	if err := startDevices(); err != nil {
 		return err
 	}
+	nudges, err := connect(wire.NudgePort)
+	if err != nil {
+		return err
+	}
+	go func() {
+		for _, err := nudges.Receive(); err == nil; {
+			_, err = nudges.Receive() // only its interrupt is wanted
+		}
+	}()
 	control, err := connect(wire.ControlPort)
 	if err != nil {
 		return err

@@ -3,7 +3,8 @@
 //
 // The init opens each port with a Ready message. On ControlPort it is then given
 // a Job, sends the command's output and Beats, and ends with its Status. Input has a port
-// of its own, so that a command that reads none still gets its signals.
+// of its own, so that a command that reads none still gets its signals. So have Nudges,
+// which pile up while a machine is frozen.
 package wire
 
 import (
@@ -20,6 +21,7 @@ import (
 const (
 	ControlPort = "control"
 	InputPort   = "input"
+	NudgePort   = "nudge"
 	HostTag     = "host"
 )
 
@@ -54,6 +56,7 @@ const (
 	Stderr
 	Status
 	Beat
+	Nudge
 )
 
 // BeatEvery is how often the init says that its machine still runs.
