@@ -281,11 +281,12 @@ func TestAFaultyRegistryGivesErrorsAndNoWrongBytes(t *testing.T) {
 		}),
 	}
 	b, name := s.create(nil), front.host+"/files"
-	b.run(fmt.Sprintf("for i in $(seq 0 %d); do head -c 4M /dev/urandom >$i; done", len(faults)))
+	// Unsynced, only the pages read below would be on the snapshot's disk, and so in one chunk.
+	b.run(fmt.Sprintf("for i in $(seq 0 %d); do head -c 4M /dev/urandom >$i; done; sync", len(faults)))
 	// It reads from the middle, which no read of another file has brought in, and only
 	// one page, since Firecracker's guests ask for each in turn and wait for it to fail.
 	read := func(file int) string {
-		return b.run(fmt.Sprintf("if dd if=%d of=/dev/shm/part bs=4K skip=512 count=1 iflag=direct status=none; then cksum </dev/shm/part; fi 2>&1", file))
+		return b.run(fmt.Sprintf("if dd if=%d of=/dev/shm/part bs=4K skip=700 count=1 iflag=direct status=none; then cksum </dev/shm/part; fi 2>&1", file))
 	}
 	var want []string
 	for i := range len(faults) + 1 {
