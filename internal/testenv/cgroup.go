@@ -38,11 +38,22 @@ func NewCgroup(t testing.TB, own string, v1 bool) Cgroup {
 		if counts, err := os.ReadFile(c.file("memory.oom_control", "memory.events")); !strings.Contains(string(counts), "\noom_kill 0\n") {
 			t.Errorf("the OOM killer acted: %s %v", counts, err)
 		}
-		Eventually(t, func() error { return os.Remove(dir) })
+		Eventually(t, func() error { return removeCgroup(dir, t.Failed()) })
 	})
 	c.Limit(1 << 30)
 	_ = os.WriteFile(c.file("memory.swappiness", "memory.swap.max"), []byte("0"), 0) // a kernel may have no swap
 	return c
+}
+
+// removeCgroup can take those below it too, which a server that a failed test has killed leaves behind.
+func removeCgroup(dir string, below bool) error {
+	entries, _ := os.ReadDir(dir) // the removal reports it
+	for _, entry := range entries {
+		if below && entry.IsDir() {
+			_ = removeCgroup(filepath.Join(dir, entry.Name()), below) // likewise
+		}
+	}
+	return os.Remove(dir)
 }
 
 func (c Cgroup) file(v1, v2 string) string {

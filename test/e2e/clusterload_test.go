@@ -34,13 +34,16 @@ func TestAForkOutgrowsItsNode(t *testing.T) {
 	source, paused := r.on(small, nil), r.parked(small)
 	source.note("source")
 	confined.leave(4)
-	owners := map[*member]int{}
-	for i, child := range source.fork(6) {
+	children, owners := 6, map[*member]int{}
+	if testenv.InLab() { // one emulated processor cannot read the store for more before their starts time out
+		children = 2
+	}
+	for i, child := range source.fork(children) {
 		equal(t, child.note(strconv.Itoa(i)), fmt.Sprint("source ", i))
 		owners[r.ownerOf(child, "running")]++
 	}
-	if owners[others[0]]+owners[others[1]] < 3 {
-		t.Errorf("the small node has %d of the 6 children", owners[small])
+	if owners[others[0]]+owners[others[1]] < children/2 {
+		t.Errorf("the small node has %d of the %d children", owners[small], children)
 	}
 
 	// It refuses creates too, and gives up a pause that it has no room to resume.
