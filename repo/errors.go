@@ -13,6 +13,9 @@ var ErrConflict = errors.New("another node has changed it")
 // ErrDamaged means that an object's bytes are not those that were stored.
 var ErrDamaged = errors.New("its bytes do not match their checksum")
 
+// ErrUnavailable means that the store or filesystem has not served a call within the timeout.
+var ErrUnavailable = errors.New("the repository is unavailable")
+
 // ErrLarge means that Swap was given more than MaxSmall.
 var ErrLarge = fmt.Errorf("it would be larger than the limit of %d MiB", MaxSmall>>20)
 

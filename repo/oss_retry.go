@@ -70,7 +70,7 @@ func (s *oss) retry(ctx context.Context, try func(context.Context, *pace) error)
 		wait := p.backoff/2 + rand.N(p.backoff/2+1)
 		if p.backoff = min(max(2*p.backoff, firstBackoff), maxBackoff, s.timeout/stallShare); time.Until(p.deadline) < wait+p.backoff {
 			// Not wrapped: a reply that broke off must not pass for an object that is too short.
-			return fmt.Errorf("no progress in %s: %s", s.timeout, worded(err).Error())
+			return fmt.Errorf("%w: no progress in %s: %s", ErrUnavailable, s.timeout, worded(err).Error())
 		}
 		if !sleep.For(ctx, wait) {
 			return ctx.Err()

@@ -47,7 +47,7 @@ func watched[T any](ctx context.Context, p *posix, op func(*watch) (T, error)) (
 		return none, err
 	}
 	if p.stuck.Load() >= maxStuck {
-		return none, fmt.Errorf("the filesystem at %s has left %d calls unanswered", p.dir, maxStuck)
+		return none, fmt.Errorf("%w: the filesystem at %s has left %d calls unanswered", ErrUnavailable, p.dir, maxStuck)
 	}
 	type result struct {
 		value T
@@ -77,9 +77,9 @@ func watched[T any](ctx context.Context, p *posix, op func(*watch) (T, error)) (
 			if left := time.Duration(w.moved.Load()) + p.timeout - time.Since(w.began); left > 0 {
 				timer.Reset(left)
 			} else if w.waiting.Load() {
-				err = fmt.Errorf("a lock in %s has not come free in %s", p.dir, p.timeout)
+				err = fmt.Errorf("%w: a lock in %s has not come free in %s", ErrUnavailable, p.dir, p.timeout)
 			} else {
-				err = fmt.Errorf("the filesystem at %s has not answered in %s", p.dir, p.timeout)
+				err = fmt.Errorf("%w: the filesystem at %s has not answered in %s", ErrUnavailable, p.dir, p.timeout)
 			}
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -19,6 +20,7 @@ import (
 	"agentenv/internal/fsutil"
 	"agentenv/internal/sock"
 	"agentenv/pagecache"
+	"agentenv/repo"
 )
 
 // ErrDied means that the storage process has ended. Its VMs' disks and memory went with it.
@@ -43,6 +45,8 @@ func (p *process) call(method string, args, reply any) error {
 	}
 	if !errors.As(err, new(rpc.ServerError)) {
 		err = fmt.Errorf("%w: %w", ErrDied, err)
+	} else if before, after, found := strings.Cut(err.Error(), repo.ErrUnavailable.Error()); found { // only its text has crossed
+		err = fmt.Errorf("%s%w%s", before, repo.ErrUnavailable, after)
 	}
 	return fmt.Errorf("storage: %w", err)
 }

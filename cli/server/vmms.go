@@ -88,6 +88,9 @@ func (n *node) chooseVMM(ctx context.Context) error {
 		if ctx.Err() != nil {
 			return errors.New("interrupted")
 		}
+		if build.IsOutage(c.err) { // were it to pass meanwhile, the node would emulate its guests for no reason
+			return fmt.Errorf("start the base template on %s: %w", c.name, c.err)
+		}
 		if c.err != nil {
 			reasons = append(reasons, fmt.Sprintf("%s cannot run here: %v", c.name, c.err))
 			continue

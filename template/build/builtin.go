@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"log/slog"
 
+	"agentenv/repo"
 	"agentenv/sandbox/machine"
 	"agentenv/snapshot"
+	"agentenv/storage"
 	"agentenv/template"
 	"agentenv/template/images"
 	"agentenv/vmm"
@@ -32,8 +34,11 @@ func (s *Service) recipeID(r Recipe) string {
 func (s *Service) EnsureBase(ctx context.Context, recipe Recipe) error {
 	entry, snap, err := s.Catalog.Resolve(template.Ref{Name: template.Base})
 	defer snap.Release()
+	if IsOutage(err) {
+		return err
+	}
 	if err == nil && entry.Recipe == s.recipeID(recipe) {
-		if err = s.prove(ctx, snap); err == nil || ctx.Err() != nil {
+		if err = s.prove(ctx, snap); err == nil || ctx.Err() != nil || IsOutage(err) {
 			return err
 		}
 		slog.Warn("the base template does not start", "error", err)
@@ -42,6 +47,11 @@ func (s *Service) EnsureBase(ctx context.Context, recipe Recipe) error {
 		}
 	}
 	return s.makeBuiltIn(ctx, template.Base, recipe)
+}
+
+// IsOutage reports whether a failure of EnsureBase says nothing about the template or its VMM.
+func IsOutage(err error) bool {
+	return errors.Is(err, repo.ErrUnavailable) || errors.Is(err, storage.ErrDied)
 }
 
 func (s *Service) prove(ctx context.Context, snap *snapshot.Snapshot) error {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -234,6 +235,30 @@ func TestReadsThatAreNeverAnswered(t *testing.T) {
 		v.failsOrWaits(n, read[0], func() <-chan error { return v.stall(n, b, read[0], read[1]) }, func() { n.store.SetRule(nil) })
 		b.kill()
 	}
+}
+
+func TestAnOutageIsNotBlamedOnTheVMM(t *testing.T) {
+	slowInLab(t)
+	f := newOSSFleet(t)
+	n := f.nodes[0]
+	// The daemon reads the first, and the storage process the second.
+	for _, objects := range []repo.Kind{repo.States, repo.Layers} {
+		n.store.SetRule(faulty.Always(faulty.Fail, "GET", "/"+string(objects)+"/"))
+		n.spawn(append([]string{"serve", "--listen", "127.0.0.1:0", "--repo-timeout", "3s"}, n.args...)...)
+		eventually(t, func() error {
+			if len(n.exited) == 0 {
+				return fmt.Errorf("with no %s, the server runs on", objects)
+			}
+			return nil
+		})
+		want := regexp.MustCompile("start the base template on " + n.vmm + ": .*" + string(objects) + "/.*the repository is unavailable")
+		if err, said := n.signal(0), n.read("server.log"); err == nil || !want.MatchString(said) {
+			t.Fatalf("with no %s, the server ended with %v", objects, err)
+		}
+	}
+	n.store.SetRule(nil)
+	equal(t, f.first().create(nil).run("echo runs"), "runs")
+	equal(t, strings.Contains(n.read("server.log"), "building the base template"), false)
 }
 
 func TestFullDisks(t *testing.T) {
