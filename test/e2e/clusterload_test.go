@@ -80,7 +80,7 @@ func TestANodeDrainsAsItStops(t *testing.T) {
 // Each worker pauses and resumes a sandbox through either gateway, and counts in it, while all else fails in turn.
 // A sandbox that ran in two places, or went back, would lose a number.
 func TestClusterChurn(t *testing.T) {
-	slow(t)
+	longOnACluster(t)
 	const workers, faults = 3, 36
 	r := newRig(t)
 	var over atomic.Bool

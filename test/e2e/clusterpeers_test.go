@@ -179,7 +179,7 @@ func (r *peerRig) forgetTraces() {
 }
 
 func TestPeersReadTheStoreOnce(t *testing.T) {
-	slow(t)
+	longOnACluster(t)
 	r := newPeerRig(t)
 	together := func() { r.startOn(r.members...) }
 	inTurn := func() {
@@ -212,7 +212,7 @@ func TestPeersReadTheStoreOnce(t *testing.T) {
 }
 
 func TestBadPeersArePassedOver(t *testing.T) {
-	slow(t)
+	longOnACluster(t)
 	r := newPeerRig(t)
 	a, b, c := r.members[0], r.members[1], r.members[2]
 

@@ -22,6 +22,7 @@ import (
 	"agentenv/cluster/etcdtest"
 	"agentenv/ebpf/nettest"
 	"agentenv/internal/e2b"
+	"agentenv/internal/testenv"
 	"agentenv/internal/trust"
 )
 
@@ -61,6 +62,13 @@ func newRig(t *testing.T, args ...string) *rig {
 	}
 	r.startMembers()
 	return r
+}
+
+// longOnACluster is slow for a test that starts many nodes or guests.
+func longOnACluster(t *testing.T) {
+	if slow(t); testenv.InLab() {
+		t.Skip("on one emulated processor, a cluster takes over ten minutes to start")
+	}
 }
 
 // newEmptyRig has no node yet.
@@ -142,11 +150,14 @@ func (r *rig) addMember(args ...string) *member {
 	return m
 }
 
-// startMembers starts them together, since each but the first has a guest to boot.
+// startMembers starts them together, since each but the first has a guest to boot. On the
+// lab's one processor that would starve the store, so there they take turns.
 func (r *rig) startMembers() {
 	r.t.Cleanup(r.dismantle)
 	for _, m := range r.members {
-		m.launch()
+		if m.launch(); testenv.InLab() {
+			m.awaitServing(0)
+		}
 	}
 	for _, m := range r.members {
 		m.awaitServing(0)

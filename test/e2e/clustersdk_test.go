@@ -28,7 +28,7 @@ func (r *rig) restartAll() {
 }
 
 func TestTheSDKSuiteThroughAGateway(t *testing.T) {
-	slow(t)
+	longOnACluster(t)
 	throughGateway = newRig(t)
 	defer func() { throughGateway = nil }()
 	t.Run("features", TestSDKFeatures)
